@@ -1,0 +1,1 @@
+"""Thin callbacks that say when to measure."""

@@ -1,0 +1,40 @@
+"""Local and remote files, through fsspec, as Lightning's own folders are."""
+
+import posixpath
+from typing import Any
+
+join = posixpath.join
+
+
+def _locate(url: str) -> tuple[Any, str]:
+    from fsspec.core import url_to_fs
+
+    return url_to_fs(url)
+
+
+def is_file(url: str) -> bool:
+    system, path = _locate(url)
+    return system.isfile(path)
+
+
+def exists(url: str) -> bool:
+    system, path = _locate(url)
+    return system.exists(path)
+
+
+def read(url: str) -> bytes:
+    system, path = _locate(url)
+    return system.cat_file(path)
+
+
+def move(url: str, to: str) -> None:
+    system, path = _locate(url)
+    system.mv(path, _locate(to)[1])
+
+
+def write(url: str, content: str | bytes) -> None:
+    """Replace the file whole, so that a reader never sees half of it and a full disk leaves the old one."""
+    system, path = _locate(url)
+    system.makedirs(posixpath.dirname(path), exist_ok=True)
+    system.pipe_file(f"{path}.part", content.encode(errors="replace") if isinstance(content, str) else content)
+    system.mv(f"{path}.part", path)

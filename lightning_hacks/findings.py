@@ -1,0 +1,100 @@
+"""What a rule is, and the three things that it can say: a finding, a check's status, or that a finding has ended."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+
+@dataclass
+class Finding:
+    """One problem in one place. A record holds one per code and subject, with the step at which it was first seen."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str = ""
+    subject: str | None = None
+    step: int | None = None
+    rank: int | None = None
+    resolved_at: int | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+    caused_by: str | None = None
+
+
+@dataclass
+class Check:
+    """How a rule ended. `broken` marks a check that was skipped because it raised."""
+
+    code: str
+    status: Literal["fired", "passed", "skipped"]
+    reason: str | None = None
+    broken: bool = False
+
+
+@dataclass
+class Resolution:
+    """The finding with this code and subject, if there is one, is no longer true."""
+
+    code: str
+    subject: str | None = None
+    step: int | None = None
+
+
+Verdict = Finding | Check | Resolution
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """A problem that can be detected. `explain` and the rules page are generated from these fields."""
+
+    code: str
+    severity: Severity
+    detects: str
+    why: str
+    fix: str
+    caveat: str
+    """When the rule can be wrong."""
+    explains: tuple[str, ...] = ()
+    """The codes that fold under this one when both fire."""
+
+    def finding(
+        self,
+        message: str,
+        *,
+        subject: str | None = None,
+        step: int | None = None,
+        rank: int | None = None,
+        fix: str | None = None,
+        severity: Severity | None = None,
+        **evidence: Any,
+    ) -> Finding:
+        return Finding(
+            self.code, severity or self.severity, message, fix or self.fix, subject, step, rank, evidence=evidence
+        )
+
+    def passed(self) -> Check:
+        return Check(self.code, "passed")
+
+    def skipped(self, reason: str) -> Check:
+        return Check(self.code, "skipped", reason)
+
+    def resolved(self, subject: str | None = None, step: int | None = None) -> Resolution:
+        return Resolution(self.code, subject, step)
+
+
+class Skip(Exception):
+    """Raised by a check that does not apply to this run or cannot handle it. The message is the reason shown."""
+
+
+class FindingError(RuntimeError):
+    """Ends a run, on every rank, because of a finding."""
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
+    """The message that refuses `name` and offers the nearest valid one."""
+    nearest = get_close_matches(name, list(valid), n=1, cutoff=0)
+    return f"Unknown {kind} {name!r}." + "".join(f" Did you mean {match!r}?" for match in nearest)

@@ -1,0 +1,1 @@
+"""Tensors, modules and losses to small summaries."""

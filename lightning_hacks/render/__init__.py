@@ -1,0 +1,1 @@
+"""Terminal, TensorBoard and HTML views of a record."""
