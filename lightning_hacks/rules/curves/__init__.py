@@ -1,0 +1,1 @@
+"""Rules on loss curves. `watch.Watch` feeds them a stream, for `LossMonitor` and `diagnose` alike."""
