@@ -18,7 +18,7 @@ _LOWER = _LOSS | _set(
     " bpd bpb wer cer ter eer fid kid lpips ece brier crps epe ade fde mpjpe nme chamfer hausdorff hd kl kld"
 )
 _HIGHER = _set(
-    "accuracy acc accu top precision prec recall f fscore fbeta auc auroc auprc aupr roc ap map ar iou miou jaccard"
+    "accuracy accuracies acc accs accu top precision prec recall f fscore fbeta auc auroc auprc aupr roc ap map ar iou miou jaccard"
     " dice dsc bleu sacrebleu rouge meteor cider chrf psnr ssim snr sdr sisdr pesq stoi r pearson pearsonr spearman"
     " spearmanr corr correlation mcc matthews kappa ndcg mrr hit hits em sensitivity specificity reward fitness"
 )
@@ -43,10 +43,15 @@ def words(name: str) -> list[str]:
     return found
 
 
+def _is_about(found: list[str]) -> bool:
+    """`loss_scale` is about a loss, and `scale_loss` is one."""
+    return not _ABOUT.isdisjoint(found) and found[-1] != "loss"
+
+
 def is_loss(name: str) -> bool:
     """Whether the name says that it holds a loss, of any split."""
-    found = set(words(name))
-    return bool(found & _LOSS) and not found & _ABOUT
+    found = words(name)
+    return not _LOSS.isdisjoint(found) and not _is_about(found)
 
 
 def is_training(name: str) -> bool:
@@ -62,7 +67,7 @@ def is_validation(name: str) -> bool:
 def direction(name: str) -> Mode | None:
     """Whether the metric is better low ("min") or high ("max"); None when the name does not make it plain."""
     found = {word for word in words(name) if word not in _NUMBERED or _NUMBERED[word].search(name.lower())}
-    if found & (_ABOUT | _TURNING):
+    if _is_about(words(name)) or found & _TURNING:
         return None
     if found & {"loss", "losses", "error", "err"}:  # `dice_loss` and `top1_error` are better low
         # `loss/dice` may be a part of the loss, or a score that was filed under the same heading.

@@ -1,0 +1,1 @@
+"""The subcommands of `lightning-hacks`, one to a module."""

@@ -1,0 +1,165 @@
+"""Which columns are the training loss, the validation metric, the learning rate and the step."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_hacks.findings import unknown
+from lightning_hacks.logs.table import Column, NothingLogged, Table
+from lightning_hacks.rules.metric_names import Mode, direction, is_loss, is_training, is_validation, words
+
+# A GAN has two losses and CycleGAN eight. More, with no total, are one per layer or per class.
+MAX_LOSSES = 8
+# Words that tell how a value was gathered, and nothing of what it measures.
+_PER_STEP = {"step", "steps", "batch", "iter", "iteration", "iterations"}
+_FILLER = _PER_STEP | {"loss", "losses", "epoch", "total", "all", "avg", "average", "mean", "running", "metrics", "per"}
+# Words that mark a summary of another column, such as the `__MIN` of a Weights & Biases export.
+_SUMMARY = {"best", "min", "max"}
+_STEP = re.compile(r"(trainer |train |training |current |num )?(global ?)?(steps?|iters?|iterations?|updates?|it)")
+_BATCH = re.compile(r"batch( idx| index)?")
+_EPOCH = re.compile(r"(trainer |train |current )?(epochs?|ep|round)")
+
+
+@dataclass
+class Choice:
+    """Names of columns. Each of `losses` is judged as a curve of its own."""
+
+    losses: list[str]
+    monitor: str | None
+    mode: Mode
+    lr: str | None
+
+
+def choose(table: Table, losses: Sequence[str] = (), monitor: str | None = None, mode: Mode | None = None) -> Choice:
+    """Fill in what the user left open. Sums of columns, named `a+b`, are added to the table."""
+    if not table.columns:
+        raise NothingLogged("it holds no logged values")
+    _separate_validation(table)
+    losses = [_resolve(table, name) for name in losses or _pick_losses(table)]
+    monitor = _resolve(table, monitor) if monitor else _pick_monitor(table, losses[0], mode)
+    mode = mode or (direction(monitor) if monitor else "min")
+    if mode is None:
+        raise ValueError(f"the name {monitor!r} does not say which way is better: pass --mode min or --mode max")
+    rates = [name for name, column in table.columns.items() if _is_lr(name) and not column.fault]
+    return Choice(losses, monitor and _resolve(table, monitor), mode, next(iter(rates), None))
+
+
+def step_columns(table: Table) -> list[str]:
+    """The columns that may count steps, the likeliest first."""
+    names = _matching(table, _STEP) + _matching(table, _BATCH)
+    return sorted(names, key=lambda name: (-len(table.columns[name]), "global" not in name.lower()))
+
+
+def epoch_columns(table: Table) -> list[str]:
+    return _matching(table, _EPOCH)
+
+
+def _matching(table: Table, pattern: re.Pattern[str]) -> list[str]:
+    return [name for name in table.columns if pattern.fullmatch(" ".join(words(name)))]
+
+
+def _is_lr(name: str) -> bool:
+    text = " ".join(words(name))
+    other = re.search(r"\b(momentum|decay|scale|loss|min|mult)\b", text)
+    return bool(re.search(r"\b(lr|learning ?rate)\b", text)) and not other
+
+
+def _separate_validation(table: Table) -> None:
+    """Where rows of both splits share a column, move the validation rows to `val/NAME`."""
+    if not table.validation_rows:
+        return
+    axes = step_columns(table) + epoch_columns(table)
+    for name, column in list(table.columns.items()):
+        held_out = np.isin(column.rows, table.validation_rows)
+        if held_out.any() and name not in axes and not is_validation(name):
+            table.columns[f"val/{name}"] = column[held_out]
+            if held_out.all():
+                del table.columns[name]
+            else:
+                table.columns[name] = column[~held_out]
+
+
+def _resolve(table: Table, name: str) -> str:
+    """The table's name for what the user called `name`, once its cells are known to be numbers."""
+    name, columns = name.strip(), table.columns
+    if name not in columns and f"val/{name}" in columns:
+        name = f"val/{name}"
+    if name not in columns and "+" in name:
+        parts = [columns[_resolve(table, part)] for part in name.split("+")]
+        columns[name] = Column(parts[0].rows, np.sum([part.at(parts[0].rows) for part in parts], axis=0))
+    if name not in columns:
+        raise ValueError(f"{unknown('column', name, columns)} {_listing(table)}")
+    if fault := columns[name].fault:
+        raise ValueError(fault)
+    return name
+
+
+def _listing(table: Table, most: int = 20) -> str:
+    names = [repr(name[:60]) for name in table.columns]
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return f"The columns with values are {', '.join(names[:most])}{more}."
+
+
+def _subject(name: str) -> tuple[str, ...]:
+    """What is left of a name without its split and fillers: nothing for a total, `gen` for `train_gen_loss_step`."""
+    kept = [word for word in words(name) if word not in _FILLER and not is_training(word) and not is_validation(word)]
+    return (*kept, *re.findall(r"\d+", name))
+
+
+def _metrics(table: Table) -> list[str]:
+    """The names that could be a curve. A column of text alone, such as `loss_fn`, is one only if nothing else is."""
+    names = [name for name in table.columns if _SUMMARY.isdisjoint(words(name)) and not _is_lr(name)]
+    return [name for name in names if len(table.columns[name]) or not _subject(name)] or names
+
+
+def _pick_losses(table: Table) -> list[str]:
+    """The total training loss if there is one, and else each of the losses."""
+    names = _metrics(table)
+    trained = [name for name in names if not is_validation(name)]
+    found = [name for name in trained if is_loss(name)] or [name for name in trained if direction(name) == "min"]
+    if not found and (found := [name for name in names if is_loss(name)]):
+        table.notes.append("No training loss was logged, so the validation loss is judged in its place.")
+    if not found:
+        raise NothingLogged(f"no column is named like a loss: name one with --loss. {_listing(table)}")
+    if _is_ultralytics(table) and (parts := [name for name in found if re.fullmatch(r"train/\w+_loss", name)]):
+        return ["+".join(parts)]
+    by_subject: dict[tuple[str, ...], str] = {}
+    for name in sorted(found, key=lambda name: (-len(table.columns[name]), not is_training(name))):
+        by_subject.setdefault(_subject(name), name)
+    # Hugging Face closes a log with one `train_loss`, the mean of the whole run.
+    curves = {key: name for key, name in by_subject.items() if len(table.columns[name]) != 1} or by_subject
+    if () in curves:
+        return [curves[()]]
+    if len(curves) > MAX_LOSSES:
+        table.notes.append(f"Of {len(curves)} losses, the first {MAX_LOSSES} are judged. Name others with --loss.")
+    return list(curves.values())[:MAX_LOSSES]
+
+
+def _is_ultralytics(table: Table) -> bool:
+    """Ultralytics logs the terms of its loss without their sum, and its validation scores under `metrics/`."""
+    totals = [name for name in table.columns if is_loss(name) and not _subject(name)]
+    return not totals and any(name.startswith("metrics/mAP") for name in table.columns)
+
+
+def _pick_monitor(table: Table, loss: str, mode: Mode | None) -> str | None:
+    """The validation twin of the loss, or else the plainest validation metric whose direction is known."""
+    if _is_ultralytics(table) and mode != "min":  # Its own `best.pt` goes by the strictest mAP.
+        for name in table.columns:
+            if name.startswith("metrics/mAP") and "95" in name:
+                return name
+
+    def rank(name: str) -> tuple[object, ...]:
+        found = words(name)
+        return (
+            len(table.columns[name]) == 1,
+            mode is not None and direction(name) != mode,
+            "test" in found,
+            not _PER_STEP.isdisjoint(found),
+            not is_loss(name),
+            _subject(name) not in (_subject(loss), ()),
+        )
+
+    held_out = [name for name in _metrics(table) if is_validation(name) or name.startswith("metrics/")]
+    return min((name for name in held_out if direction(name)), key=rank, default=None)

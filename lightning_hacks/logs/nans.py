@@ -1,0 +1,47 @@
+"""Tell a NaN from a value that was not logged, where a log writes one in place of the other."""
+
+import numpy as np
+
+from lightning_hacks.logs.table import Column, Table
+
+# The fewest evenly spaced values, or blank rows, that make a pattern.
+MIN_PATTERN = 3
+
+
+def without_placeholders(table: Table, name: str) -> Column:
+    """The column without the NaNs that fill the rows between measurements, as when validating every fifth epoch."""
+    column = table.columns[name]
+    measured = np.flatnonzero(~np.isnan(column.values))
+    if len(measured) < MIN_PATTERN or len(measured) == len(column):
+        return column
+    spacing = np.median(np.diff(measured))
+    if spacing < 2 or np.mean(np.diff(measured) == spacing) < 0.5:
+        return column
+    table.notes.append(f"NaN fills the rows between the values of {name!r}, and is read as not logged.")
+    # A measurement that was due after the last number, and is NaN, is a real one.
+    due = np.arange(measured[-1], len(column), int(spacing))[1:]
+    return column[np.concatenate([measured, due])]
+
+
+def with_hidden_nans(table: Table, loss: Column) -> Column:
+    """The loss with the NaNs that its writer disguised."""
+    norm = table.columns.get("grad_norm")
+    if norm and table.format.startswith("Hugging Face"):  # Its Trainer logs 0 for a stretch of NaN losses.
+        hidden = (loss.values == 0) & np.isin(loss.rows, norm.rows[np.isnan(norm.values)])
+        if hidden.any():
+            table.notes.append("A loss of 0 beside a NaN gradient norm is read as NaN.")
+            return Column(loss.rows, np.where(hidden, np.nan, loss.values))
+    blank = _blank_tail(table, loss)
+    if len(blank) < MIN_PATTERN:
+        return loss
+    table.notes.append(f"The loss is blank in the last {len(blank):,} rows. That is read as NaN, as pandas writes it.")
+    return Column(np.append(loss.rows, blank), np.append(loss.values, np.full(len(blank), np.nan)))
+
+
+def _blank_tail(table: Table, loss: Column) -> np.ndarray:
+    """The rows after the last loss, if every row before had one and nothing new is logged from there on."""
+    columns = [column for column in table.columns.values() if column]
+    end = loss.rows[-1]
+    later = np.unique(np.concatenate([column.rows[np.searchsorted(column.rows, end, "right") :] for column in columns]))
+    dense = len(loss) >= MIN_PATTERN and end - min(column.rows[0] for column in columns) + 1 == len(loss)
+    return later if dense and all(column.rows[0] <= end for column in columns) else later[:0]

@@ -1,0 +1,109 @@
+"""From a path to the runs under it, and from a run to its table."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_hacks.logs.events import is_events, read_events
+from lightning_hacks.logs.table import NothingLogged, Table
+from lightning_hacks.logs.text import read_text
+from lightning_hacks.rules.metric_names import is_training, is_validation
+
+# Several million rows. Event files may be larger, since images fill most of a large one.
+MAX_TEXT_BYTES, MAX_EVENT_BYTES = 2**29, 2**32
+# A search of this many files and folders takes a few seconds. More means a data set or a home folder.
+MAX_ENTRIES = 200_000
+_STATE = "trainer_state.json"
+# The files that stand for their whole folder: Hugging Face's, Lightning's, Ultralytics's and timm's.
+_STANDARD = (_STATE, "metrics.csv", "results.csv", "summary.csv")
+_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".log", ".txt")
+_NOT_RUNS = ("hacks", "node_modules", "site-packages", "__pycache__")
+
+
+@dataclass
+class Run:
+    """`files` gives each file the prefix for its names. A `guessed` run is a file that only looks like a log."""
+
+    path: Path
+    files: dict[Path, str]
+    guessed: bool = False
+
+    def read(self) -> Table:
+        events = all(map(is_events, self.files))
+        size, limit = sum(file.stat().st_size for file in self.files), MAX_EVENT_BYTES if events else MAX_TEXT_BYTES
+        if size > limit:
+            raise ValueError(f"{size / 2**20:,.0f} MiB is over the limit of {limit // 2**20:,} MiB")
+        if not size:
+            raise NothingLogged("the file is empty")
+        if events:
+            return read_events(self.files)
+        table = read_text(next(iter(self.files)))
+        if list(table.columns) == ["Wall time", "Step", "Value"]:  # TensorBoard's download has the tag in its name.
+            table.columns[self.path.stem.rpartition("tag-")[2]] = table.columns.pop("Value")
+        return table
+
+
+def find_runs(path: Path, loss: str = "loss") -> list[Run]:
+    """The runs at `path`, in natural order. Files with no standard name count if their start mentions `loss`."""
+    if path.is_file():
+        return [Run(path, {path: ""})]
+    if not path.is_dir():
+        raise FileNotFoundError(f"{path}: {'not a regular file' if path.exists() else 'no such file or folder'}")
+    runs: list[Run] = []
+    entries = 0
+    for top, folders, names in os.walk(path):
+        if (entries := entries + len(folders) + len(names)) > MAX_ENTRIES:
+            raise ValueError(f"{path}: over {MAX_ENTRIES:,} files to search; name the folder that holds the logs")
+        folders[:] = sorted((name for name in folders if name[0] != "." and name not in _NOT_RUNS), key=_natural)
+        runs += _runs_in(Path(top), folders, sorted(names, key=_natural), loss)
+    return runs
+
+
+def _runs_in(folder: Path, folders: list[str], names: list[str], loss: str) -> Iterator[Run]:
+    """The runs of one folder. Subfolders that are a part of them are taken out of `folders`."""
+    checkpoints = [name for name in folders if re.fullmatch(r"checkpoint-\d+", name)]
+    states = [file for name in ["", *checkpoints[::-1]] if (file := folder / name / _STATE).is_file()]
+    if states:  # Each checkpoint repeats the history so far, and `runs/` repeats it as events.
+        folders[:] = [name for name in folders if name not in (*checkpoints, "runs")]
+    standard = states or [folder / name for name in _STANDARD if name in names and _mentions(folder / name, loss)]
+    if standard:
+        yield Run(standard[0], {standard[0]: ""})
+        return
+    events = dict.fromkeys(_event_files(folder), "")
+    for name in _split_folders(folder, folders, bool(events)):
+        events |= dict.fromkeys(_event_files(folder / name), f"{name}/")
+        folders.remove(name)
+    if events:
+        yield Run(folder, events)
+    for name in names:
+        if name.lower().endswith(_SUFFIXES) and name[0] != ".":
+            known = name in _STANDARD and not events
+            if known or _mentions(folder / name, loss):
+                yield Run(folder / name, {folder / name: ""}, guessed=not known)
+
+
+def _split_folders(folder: Path, folders: list[str], has_events: bool) -> list[str]:
+    """The subfolders that hold one split of this run each: Keras's `train/` and `validation/`, or `Loss_val/`."""
+    last_words = {name: re.split(r"[_ -]", name)[-1] for name in folders}
+    splits = [name for name, word in last_words.items() if word.isalpha() and _event_files(folder / name)]
+    training = [name for name in splits if is_training(last_words[name])]
+    validation = [name for name in splits if is_validation(last_words[name])]
+    return training + validation if validation and (training or has_events) else []
+
+
+def _event_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("*tfevents*") if file.is_file() and file.name[0] != ".")
+
+
+def _mentions(file: Path, word: str) -> bool:
+    if not file.is_file() or not os.access(file, os.R_OK):
+        return False
+    with file.open("rb") as opened:
+        return word.lower().encode() in opened.read(2**14).lower()
+
+
+def _natural(name: str) -> list[str]:
+    """Sorts `version_2` before `version_10`."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

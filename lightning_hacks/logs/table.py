@@ -1,0 +1,102 @@
+"""What every format is read into: sparse columns of numbers, in the order in which they were written."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from lightning_hacks.rules.metric_names import is_validation
+
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--"})
+# A number as a script prints it without converting it first: `tensor(0.5, device='cuda:0')`, `[0.5]`, `50%`.
+_WRAPPED = re.compile(r"(?:tensor|np\.float\d+)\(\[?([^,\])]+)\]?(?:, *\w+=.*)?\)|\[(.+)\]|(.+)%")
+# Columns that say which split a row belongs to.
+_SPLIT_COLUMNS = frozenset({"mode", "phase", "split", "stage"})
+
+
+class NothingLogged(ValueError):
+    """The log is sound, and holds no loss to judge."""
+
+
+@dataclass
+class Column:
+    """The values of one name, and the row that holds each. `fault` describes its first cell that is no number."""
+
+    rows: np.ndarray
+    values: np.ndarray
+    fault: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, keep: np.ndarray) -> "Column":
+        return Column(self.rows[keep], self.values[keep], self.fault)
+
+    def latest(self, rows: np.ndarray) -> np.ndarray:
+        """For each of `rows`, the index of the last value written by then, or of the first value if none was."""
+        return np.maximum(np.searchsorted(self.rows, rows, side="right") - 1, 0)
+
+    def at(self, rows: np.ndarray) -> np.ndarray:
+        return self.values[self.latest(rows)]
+
+
+@dataclass
+class Table:
+    """One run's log. `notes` tell the user of anything that was left out or interpreted."""
+
+    format: str
+    columns: dict[str, Column] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    total_steps: int | None = None
+    validation_rows: list[int] = field(default_factory=list)
+    """The rows that a column such as `phase` marks as validation."""
+
+
+class TableBuilder:
+    """Takes cells a chunk at a time, so that only numbers stay in memory. `unit` is what errors call a row."""
+
+    def __init__(self, format: str, unit: str = "line") -> None:
+        self.table, self.unit = Table(format), unit
+        self._chunks: dict[str, list[Column]] = defaultdict(list)
+        self._faults: dict[str, str] = {}
+
+    def add(self, name: str, rows: np.ndarray, cells: Sequence[Any]) -> None:
+        if name.lower() in _SPLIT_COLUMNS:
+            held_out = {cell for cell in set(map(str, cells)) if is_validation(cell)}
+            self.table.validation_rows += [row for row, cell in zip(rows, cells) if str(cell) in held_out]
+            return
+        present = [cell is not None and cell != "" for cell in cells]
+        if not all(present):
+            rows, cells = rows[np.array(present)], list(compress(cells, present))
+        try:
+            self._chunks[name].append(Column(rows, np.fromiter(map(float, cells), float, len(cells))))
+        except (ValueError, TypeError, OverflowError):
+            self._add_one_by_one(name, rows, cells)
+
+    def _add_one_by_one(self, name: str, rows: np.ndarray, cells: Sequence[Any]) -> None:
+        if name in self._faults:
+            return
+        found = {}
+        for row, cell in zip(rows, cells):
+            text = str(cell).strip()
+            if text.lower() in _MISSING or text == name:  # A resumed run may write its header again.
+                continue
+            wrapped = _WRAPPED.fullmatch(text)
+            try:
+                found[row] = float(next(filter(None, wrapped.groups())) if wrapped else text)
+            except ValueError:
+                advice = ": write numbers with a decimal point and no separators" if "," in text else ""
+                self._faults[name] = f"{self.unit} {row} has {text[:40]!r} under {name!r}, which is no number{advice}"
+                break
+        self._chunks[name].append(Column(np.array(list(found), int), np.array(list(found.values()), float)))
+
+    def finish(self) -> Table:
+        for name, chunks in self._chunks.items():
+            rows, values = np.concatenate([c.rows for c in chunks]), np.concatenate([c.values for c in chunks])
+            if len(rows) or name in self._faults:
+                self.table.columns[name] = Column(rows, values, self._faults.get(name))
+        return self.table

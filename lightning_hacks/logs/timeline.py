@@ -1,0 +1,104 @@
+"""Columns on one axis of rising steps, whatever the log counts in and however often the run was resumed."""
+
+import numpy as np
+
+from lightning_hacks.logs.choice import epoch_columns, step_columns
+from lightning_hacks.logs.table import Column, Table
+
+# Points averaged to tell whether a loss carried on or started afresh, where the count of steps starts again.
+LEVEL_POINTS = 3
+# Past this, a float no longer holds every whole number.
+MAX_STEP = 2**53
+
+
+class Timeline:
+    """The steps of one loss column. `step` and `loss` hold the points that belong to the run as it ended."""
+
+    def __init__(self, table: Table, loss: Column) -> None:
+        self.notes: list[str] = []
+        self.axis, self._counter = _pick_axis(table, loss)
+        self._column, self._logged = loss, self._counter.at(loss.rows)
+        self._steps = self._carry_on(self._logged, loss.values)
+        self._kept = self._drop_abandoned(self._steps)
+        self.step, self.loss = self._steps[self._kept].astype(np.int64), loss.values[self._kept]
+
+    def place(self, column: Column) -> tuple[np.ndarray, np.ndarray]:
+        """The step of each of another column's values, and which of them belong to the run as it ended."""
+        before = self._column.latest(column.rows)
+        logged = self._counter.at(column.rows)
+        steps = logged + (self._steps - self._logged)[before]
+        if self._counts_otherwise(logged, before):
+            steps = self._steps[before]
+        kept = self._kept[before] | (column.rows < self._column.rows[0])
+        # A `validate` after the fit may log at step 0 again.
+        highest = np.maximum.accumulate(np.where(kept, steps, -np.inf))
+        kept &= steps > np.append(-np.inf, highest[:-1])
+        return steps.astype(np.int64), kept
+
+    def _counts_otherwise(self, logged: np.ndarray, before: np.ndarray) -> bool:
+        """Whether a column is written along with the loss but numbered in another unit, as epochs beside steps."""
+        if len(self.step) < 2 or np.count_nonzero(np.diff(before)) < max(1, len(before) // 2):
+            return False
+        return bool(np.median(np.abs(logged - self._logged[before])) > 2 * np.median(np.diff(self.step)))
+
+    def _carry_on(self, steps: np.ndarray, loss: np.ndarray) -> np.ndarray:
+        """Number on where the count starts again and the loss does not, as after a second call to `fit`."""
+        starts = np.flatnonzero((np.diff(steps) < 0) & (steps[1:] <= steps[0])) + 1
+        shifts = np.zeros(len(steps))
+        for start in starts:
+            points = max(1, min(LEVEL_POINTS, starts[0] // 2))
+            first, last, again = (loss[max(at, 0) : at + points].mean() for at in (0, start - points, start))
+            if abs(again - last) < abs(again - first):
+                shifts[start] = steps[start - 1] - steps[start] + max(steps[1] - steps[0], 1)
+        if shifts.any():
+            self.notes.append(f"The count of {self.axis} starts again while the loss carries on, so it is numbered on.")
+        return steps + np.cumsum(shifts)
+
+    def _drop_abandoned(self, steps: np.ndarray) -> np.ndarray:
+        """Keep the points that no later one goes back over. A lone step out of order is a stray, not a resume."""
+        previous, following = np.append(-np.inf, steps[:-1]), np.append(steps[1:], np.inf)
+        stray = (steps < previous) & (following > previous)
+        lowest_later = np.minimum.accumulate(np.where(stray, np.inf, steps)[::-1])[::-1]
+        kept = ~stray & (steps < np.append(lowest_later[1:], np.inf))
+        if not kept.all():
+            back = np.flatnonzero(steps <= previous)[0]
+            self.notes.append(
+                f"The log goes back from {self.axis} {steps[back - 1]:.0f} to {steps[back]:.0f}, as after a resume."
+                f" Points that were redone or are out of order are left out: {np.count_nonzero(~kept):,}."
+            )
+        return kept
+
+
+def _pick_axis(table: Table, loss: Column) -> tuple[str, Column]:
+    """The first counter that moves on with most values of the loss, and failing that, their position."""
+    steps, epochs = _counters(table, step_columns(table), loss), _counters(table, epoch_columns(table), loss)
+    for name, counter in (steps | epochs).items():
+        if name in steps and epochs:
+            counter = _across_epochs(counter, next(iter(epochs.values())), loss)
+        moves = np.diff(counter.at(loss.rows))
+        if np.count_nonzero(moves > 0) > len(moves) * 0.75 or not len(moves):
+            return name, counter
+    return "row", Column(loss.rows, np.arange(len(loss), dtype=float))
+
+
+def _counters(table: Table, names: list[str], loss: Column) -> dict[str, Column]:
+    """Those of the columns that hold whole numbers. A broken cell in one is an error, unless it is text throughout."""
+    found = {}
+    for name in names:
+        column = table.columns[name]
+        if column.fault and len(column):
+            raise ValueError(column.fault)
+        column = column[np.abs(column.values) < MAX_STEP]
+        if len(column) and not (column.at(loss.rows) % 1).any():
+            found[name] = column
+    return found
+
+
+def _across_epochs(step: Column, epoch: Column, loss: Column) -> Column:
+    """`step` counted from the start of the run, where the log counts it from the start of each epoch."""
+    steps, epochs = step.at(loss.rows), epoch.at(loss.rows)
+    turns = np.diff(epochs) > 0
+    if not turns.any() or np.mean(np.diff(steps)[turns] < 0) <= 0.5:
+        return step
+    per_epoch = steps.max() + (steps.min() == 0)
+    return Column(loss.rows, steps + (epochs - epochs.min()) * per_epoch)

@@ -1,0 +1,99 @@
+"""A log's table through the rules, to a record that also says which columns were judged."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_hacks.diagnosis import diagnose
+from lightning_hacks.logs.choice import Choice, choose
+from lightning_hacks.logs.nans import with_hidden_nans, without_placeholders
+from lightning_hacks.logs.runs import Run
+from lightning_hacks.logs.table import Column, Table
+from lightning_hacks.logs.timeline import Timeline
+from lightning_hacks.record import Record
+from lightning_hacks.rules.metric_names import Mode, is_loss, is_validation
+
+
+def diagnose_run(
+    run: Run,
+    losses: Sequence[str] = (),
+    monitor: str | None = None,
+    mode: Mode | None = None,
+    chance: float | None = None,
+) -> Record:
+    """Judge one run. The first loss is judged together with the validation metric, and any others alone."""
+    table = run.read()
+    choice = choose(table, losses, monitor, mode)
+    columns = [without_placeholders(table, name) for name in choice.losses]
+    if len(columns) == 1:  # One of several losses may end because its stage of training has.
+        columns = [with_hidden_nans(table, columns[0])]
+    lines = [Timeline(table, column) for column in columns]
+    val = without_placeholders(table, choice.monitor) if choice.monitor else None
+    records = [
+        diagnose(
+            line.loss,
+            step=line.step,
+            lr=_rates(line, table.columns[choice.lr]) if choice.lr else None,
+            chance=chance,
+            total_steps=table.total_steps,
+            name=name,
+            **(_validation(line, val, choice.monitor, choice.mode) if val and line is lines[0] else {}),
+        )
+        for name, line in zip(choice.losses, lines)
+    ]
+    record = records[0]
+    for other in records[1:]:
+        record.add([*other.findings, *other.checks])
+        record.sections.setdefault("curves", {}).update(other.sections.get("curves", {}))
+    _check_other_validation_losses(record, table, choice, lines[0])
+    if val:
+        record.best = _best(lines[0], val, choice, table.notes)
+    record.sections["source"] = {
+        "path": str(run.path),
+        "format": table.format,
+        "loss": choice.losses,
+        "monitor": choice.monitor,
+        "mode": choice.mode if choice.monitor else None,
+        "lr": choice.lr,
+        "step": lines[0].axis,
+        "points": len(lines[0].step),
+        "notes": list(dict.fromkeys(table.notes + lines[0].notes)),
+    }
+    return record
+
+
+def _rates(line: Timeline, lr: Column) -> np.ndarray:
+    """For each point of the loss, the last rate logged since the point before it, or NaN."""
+    steps, kept = line.place(lr)
+    rates = np.full(len(line.step) + 1, np.nan)
+    rates[np.searchsorted(line.step, steps[kept])] = lr.values[kept]
+    return rates[:-1]
+
+
+def _validation(line: Timeline, val: Column, monitor: str | None, mode: Mode) -> dict[str, Any]:
+    steps, kept = line.place(val)
+    return {"val": val.values[kept], "val_step": steps[kept], "monitor": monitor, "mode": mode} if kept.any() else {}
+
+
+def _check_other_validation_losses(record: Record, table: Table, choice: Choice, line: Timeline) -> None:
+    """Report the first validation loss that is not finite, even if another metric is monitored."""
+    for name, column in table.columns.items():
+        if any(finding.code == "non-finite" for finding in record.findings):
+            return
+        suspect = is_loss(name) and is_validation(name) and "best" not in name and not np.isfinite(column.values).all()
+        if suspect and (arguments := _validation(line, without_placeholders(table, name), name, "min")):
+            record.add(finding for finding in diagnose([], **arguments).findings if finding.code == "non-finite")
+
+
+def _best(line: Timeline, val: Column, choice: Choice, notes: list[str]) -> dict[str, Any] | None:
+    """The best value ever logged: a checkpoint may hold it even if the run later went back to before it."""
+    finite = np.isfinite(val.values)
+    if not finite.any():
+        return None
+    steps, kept = line.place(val)
+    scores = np.where(finite, val.values if choice.mode == "min" else -val.values, np.inf)
+    at = int(np.argmin(scores))
+    if not kept[at]:
+        notes.append(f"The best {choice.monitor} was logged in a stretch that was redone or is out of order.")
+    return {"monitor": choice.monitor, "value": float(val.values[at]), "step": int(steps[at])}
