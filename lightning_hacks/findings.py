@@ -1,10 +1,14 @@
 """What a rule is, and the three things that it can say: a finding, a check's status, or that a finding has ended."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any, Literal
+from functools import wraps
+from typing import Any, Literal, ParamSpec, TypeVar
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
@@ -98,3 +102,18 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     """The message that refuses `name` and offers the nearest valid one."""
     nearest = get_close_matches(name, list(valid), n=1, cutoff=0)
     return f"Unknown {kind} {name!r}." + "".join(f" Did you mean {match!r}?" for match in nearest)
+
+
+def names_unknown_arguments(function: Callable[P, R]) -> Callable[P, R]:
+    """Refuse a misspelt keyword with the nearest valid one."""
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return function
+
+    @wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in kwargs.keys() - parameters.keys():
+            raise TypeError(unknown("argument", name, parameters.keys() - {"self"}))
+        return function(*args, **kwargs)
+
+    return checked

@@ -1,0 +1,68 @@
+"""Every observer in one line."""
+
+import os
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import Any
+
+from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.findings import SEVERITIES, Finding, FindingError, unknown
+from lightning_hacks.rules import catalog
+from lightning_hacks.run import Run
+
+
+def _members() -> Iterable[type[Observer]]:
+    for name in (
+        "batch_inspector",
+        "data_audit",
+        "model_probe",
+        "layer_monitor",
+        "loss_monitor",
+        "sample_logger",
+        "rank_check",
+    ):
+        if os.path.exists(os.path.join(os.path.dirname(__file__), f"{name}.py")):
+            yield getattr(import_module(f"lightning_hacks.callbacks.{name}"), name.title().replace("_", ""))
+
+
+class Hacks(Observer):
+    """Every check, with no configuration. To give one member options, add it to the Trainer beside this.
+
+    Args:
+        dirpath: The folder for `report.json` and `report.html`. By default, `hacks/` in the logger's folder.
+        ignore: Findings to drop, each as `"code"` or `"code:subject"`. A layer's name covers the layers inside it.
+        fail_on: Codes or severities that end the run with a `FindingError` on every rank. A severity covers worse ones.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        ignore: Sequence[str] | str = (),
+        fail_on: Sequence[str] | str = (),
+    ) -> None:
+        super().__init__(dirpath)
+        self.ignore, self.fail_on = ([names] if isinstance(names, str) else list(names) for names in (ignore, fail_on))
+        _require([entry.partition(":")[0] for entry in self.ignore], "code in ignore", [*catalog()])
+        _require(self.fail_on, "code or severity in fail_on", [*catalog(), *SEVERITIES])
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Lightning is iterating over `trainer.callbacks`, so members put right after this one are set up next."""
+        missing = [kind() for kind in _members() if not any(isinstance(each, kind) for each in trainer.callbacks)]
+        after = trainer.callbacks.index(self) + 1
+        trainer.callbacks[after:after] = missing
+        super().setup(trainer, pl_module, stage)
+
+    def screen(self, finding: Finding) -> bool:
+        name = f"{finding.code}:{finding.subject}"
+        return not any(entry in (finding.code, name) or name.startswith(f"{entry}.") for entry in self.ignore)
+
+    def act(self, run: Run, news: list[Finding]) -> None:
+        for finding in sorted(news, key=lambda each: each.caused_by is not None):
+            if {finding.code, *SEVERITIES[SEVERITIES.index(finding.severity) :]} & set(self.fail_on):
+                raise FindingError(f"{finding.code} at step {finding.step}: {finding.message} {finding.fix}")
+
+
+def _require(names: Iterable[str], kind: str, valid: list[str]) -> None:
+    for name in names:
+        if name not in valid:
+            raise ValueError(unknown(kind, name, valid))

@@ -1,0 +1,97 @@
+"""The base of every callback in the package."""
+
+import os
+import time
+from secrets import token_hex
+from typing import Any
+
+import lightning.pytorch as lightning
+import pytorch_lightning
+
+from lightning_hacks.findings import Finding, Rule, names_unknown_arguments
+from lightning_hacks.run import Run
+
+
+class Callback(lightning.Callback, pytorch_lightning.Callback):
+    """A callback for both import paths, which costs nothing in the per-step hooks that it does not define.
+
+    Lightning opens a profiler context around every hook of every callback, unless the hook is not callable. For eight
+    callbacks that alone would be a tenth of a small model's step.
+    """
+
+    on_train_batch_start: Any = None
+    on_before_zero_grad: Any = None
+    on_before_backward: Any = None
+    on_after_backward: Any = None
+    on_before_optimizer_step: Any = None
+    on_train_batch_end: Any = None
+    on_validation_batch_start: Any = None
+    on_validation_batch_end: Any = None
+
+
+class Observer(Callback):
+    """Says when to measure. The `Recorder` calls the hooks below, inside the boundary that keeps a run alive.
+
+    A hook reports through `run.report`, and raises `Skip` to give up. Any other exception switches that hook off.
+    `begin`, `close_window`, `after_eval` and `finish` run on all ranks together, and only they may call `run.gather`.
+    State for checkpoints goes through Lightning's `state_dict`, as primitives and tensors.
+    """
+
+    rules: tuple[Rule, ...] = ()
+    """The rules that this observer answers for. Any that it has not decided by the end is recorded as skipped."""
+
+    def __init_subclass__(cls) -> None:
+        if "__init__" in vars(cls):
+            cls.__init__ = names_unknown_arguments(cls.__init__)  # type: ignore[method-assign]
+
+    @names_unknown_arguments
+    def __init__(self, dirpath: str | os.PathLike[str] | None = None) -> None:
+        self.dirpath = None if dirpath is None else os.fspath(dirpath)
+        # Named here, not in `setup`, so that spawned processes find the fit's folder again for a later test.
+        self.run_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{token_hex(2)}"
+        self.reset()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        from lightning_hacks.callbacks.recorder import Recorder
+
+        Recorder.of(trainer).enlist(self)
+
+    def reset(self) -> None:
+        """Set up empty state: at construction, and on joining a new Trainer before any checkpoint is loaded."""
+
+    def begin(self, run: Run) -> None:
+        """Training starts or resumes. Optimizers and loaders exist; the sanity check is over."""
+
+    def before_batch(self, run: Run) -> None:
+        """Before every training step, with `run.batch`. Unless `run.probing`, this must be nearly free."""
+
+    def before_optimizer_step(self, run: Run, optimizer: Any) -> None:
+        """Gradients are ready and unclipped. Runs once per optimizer, and not on batches that only accumulate."""
+
+    def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
+        """After every training step. Unless `run.probing`, this must be nearly free."""
+
+    def close_window(self, run: Run) -> None:
+        """Bring values to the host and judge: after a probe, every 128 batches, before a checkpoint, after a crash."""
+
+    def before_eval_batch(self, run: Run) -> None:
+        """Before every sanity, validation or test step (see `run.stage`), with `run.batch`, in inference mode."""
+
+    def after_eval(self, run: Run) -> None:
+        """A validation or test loop has ended, with fresh `callback_metrics`. Not called for the sanity check."""
+
+    def restore(self, run: Run) -> None:
+        """Training has ended: put the weights that the user keeps in place. Exceptions reach the user."""
+
+    def finish(self, run: Run) -> None:
+        """Training has ended without a crash, and the weights are final."""
+
+    def describe(self, run: Run) -> None:
+        """The report is about to be written, on rank 0 alone: bring this observer's `run.record.sections` up to date."""
+
+    def screen(self, finding: Finding) -> bool:
+        """Whether the user wants to hear of this finding."""
+        return True
+
+    def act(self, run: Run, news: list[Finding]) -> None:
+        """Respond to new findings, which are the same on all ranks. Exceptions reach the user."""

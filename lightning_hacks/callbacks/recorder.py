@@ -1,0 +1,214 @@
+"""The callback that one Trainer's observers share: it keeps the clock, drives them, and keeps the ranks in step."""
+
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from lightning_hacks import distributed
+from lightning_hacks.callbacks.observer import Callback, Observer
+from lightning_hacks.findings import Check, Finding, Skip, Verdict
+from lightning_hacks.publisher import Publisher
+from lightning_hacks.record import Record
+from lightning_hacks.run import Run
+
+WINDOW = 128  # batches; with a few host reads and collectives a window, both stay under 0.05 a step
+_HOOKS = [name for name in vars(Observer) if not name.startswith("_") and name not in ("rules", "setup", "reset")]
+_LAST_PLACE = (sys.maxsize, 0)
+
+
+class Recorder(Callback):
+    """Sits after the user's callbacks, so that it sees what they changed, and before the checkpoint callbacks."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.run = Run(trainer)
+        self.publisher = Publisher(self.run)
+        self.observers: list[Observer] = []
+        self._listeners: dict[str, list[Observer]] = {}
+        self._training = self._unjudged = False
+        self._silent_savers: list[Any] = []
+
+    @classmethod
+    def of(cls, trainer: Any) -> "Recorder":
+        """The Trainer's recorder. The first caller adds it, in place, since Lightning is iterating over the list."""
+        found = next((each for each in trainer.callbacks if isinstance(each, cls)), None)
+        if found is None:
+            found = cls(trainer)
+            savers = trainer.checkpoint_callbacks
+            last = max(index for index, each in enumerate(trainer.callbacks) if each not in savers)
+            trainer.callbacks.insert(last + 1, found)
+        return found
+
+    def enlist(self, observer: Observer) -> None:
+        if observer not in self.observers:
+            observer.reset()
+            self.observers.append(observer)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.observers = [each for each in self.observers if each in trainer.callbacks]
+        self.publisher.prepare(self.observers, fitting=stage == "fit")
+        self.run.alone = False
+
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open()
+        self.run.stage, self.run.batches, self._training = "train", 0, True
+        # Lightning calls no hook for a checkpoint of weights alone, so those moments have to be foreseen.
+        self._silent_savers = [cb for cb in trainer.checkpoint_callbacks if getattr(cb, "save_weights_only", False)]
+        self._together("begin")
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        run = self.run
+        run.batches = count = run.batches + 1
+        run.probing = not count & (count - 1)
+        run.batch, run.batch_idx = batch, batch_idx
+        self._call("before_batch")
+        run.release()
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self._call("before_optimizer_step", optimizer)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._call("after_batch", outputs, batch)
+        self._unjudged = True
+        if self.run.probing or not self.run.batches % WINDOW or (self._silent_savers and self._saves_now(trainer)):
+            self._together()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._silent_savers and self._unjudged:
+            self._together()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._together()
+        self._training = False
+        for observer in self._listeners["restore"]:
+            observer.restore(self.run)
+        self._together("finish")
+        self._close()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open()
+        self.run.stage = "sanity" if trainer.sanity_checking else "test" if trainer.testing else "val"
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self.run.batch, self.run.batch_idx, self.run.dataloader_idx = batch, batch_idx, dataloader_idx
+        self._call("before_eval_batch")
+        self.run.release()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._together("after_eval")
+        self.run.stage, self.run.dataloader_idx = "train", 0
+        if trainer.state.fn != "fit":
+            self._close()
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_end = on_validation_end
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self.publisher.is_open:
+            self.run.alone, self._training = True, False
+            self.run.release()
+            self.run.record.sections["crash"] = f"{type(exception).__name__}: {exception}"
+            self._together()
+            self._close()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Judge first, so that a stop comes before the file is written. Lightning took the states too early for that."""
+        if self._training and self._unjudged:
+            self._together()
+            states = {each.state_key: each.state_dict() for each in (*self.observers, self)}
+            checkpoint["callbacks"].update({key: state for key, state in states.items() if state})
+
+    @property
+    def state_key(self) -> str:
+        return "lightning_hacks"
+
+    def state_dict(self) -> dict[str, Any]:
+        """The sections stay out: they can hold samples, and checkpoints get shared."""
+        return {"folder": self.run.folder, "record": replace(self.run.record, sections={}).to_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.publisher.resume(state_dict["folder"], Record.from_dict(state_dict["record"]))
+
+    def _open(self) -> None:
+        if not self.publisher.is_open:
+            self._listeners = {
+                hook: [each for each in self.observers if getattr(type(each), hook) is not getattr(Observer, hook)]
+                for hook in _HOOKS
+            }
+            self.publisher.open()
+
+    def _close(self) -> None:
+        decided = {check.code for check in self.run.record.checks}
+        reason = "the run gave it nothing to judge" if self.run.batches else "it needs training steps"
+        rules = [rule for observer in self.observers for rule in observer.rules if rule.code not in decided]
+        self.run.record.add(rule.skipped(reason) for rule in rules)
+        self.publisher.close(lambda: self._call("describe"))
+
+    def _saves_now(self, trainer: Any) -> bool:
+        intervals = [saver._every_n_train_steps for saver in self._silent_savers]
+        return any(every and trainer.global_step % every == 0 for every in intervals)
+
+    def _call(self, hook: str, *args: Any) -> None:
+        for observer in self._listeners[hook]:
+            try:
+                getattr(observer, hook)(self.run, *args)
+            except Exception as error:
+                self._absorb(error, observer, hook)
+
+    def _absorb(self, error: Exception, observer: Observer, hook: str) -> None:
+        if not isinstance(error, Skip):
+            self._listeners[hook] = [each for each in self._listeners[hook] if each is not observer]
+        self.run.absorb(error, observer.rules)
+
+    def _together(self, *hooks: str) -> None:
+        """A point that all ranks reach: close the window, run `hooks`, share the verdicts and act on them."""
+        run = self.run
+        if self._unjudged:
+            self._unjudged, hooks = False, ("close_window", *hooks)
+        calls = [(hook, observer) for hook in hooks for observer in self.observers]
+        for index, (hook, observer) in enumerate(calls):
+            if observer in self._listeners[hook]:
+                run.place = (index, 0)
+                try:
+                    getattr(observer, hook)(run)
+                except Exception as error:
+                    self._absorb(error, observer, hook)
+        run.place = None
+        news = run.record.add(map(self._screened, self._shared_verdicts()))
+        self.publisher.update(news, lambda: self._call("describe"))
+        if news and not run.alone:
+            for observer in self._listeners["act"]:
+                observer.act(run, news)
+
+    def _shared_verdicts(self) -> list[Verdict]:
+        """All ranks' verdicts. A finding that only some of them made names the first of those."""
+        run = self.run
+        mine, run.pending = run.pending, []
+        by_rank = None if run.alone else distributed.meet(_LAST_PLACE, mine, run.trainer.strategy.root_device)
+        if by_rank is None or len(by_rank) == 1:
+            return mine
+        ranks = defaultdict(list)
+        for rank, verdicts in enumerate(by_rank):
+            for key in {(each.code, each.subject) for each in verdicts if isinstance(each, Finding)}:
+                ranks[key].append(rank)
+        shared: list[Verdict] = []
+        for rank, verdicts in enumerate(by_rank):
+            for each in verdicts:
+                found_on = [] if isinstance(each, Check) else ranks[each.code, each.subject]
+                if isinstance(each, Finding) and each.rank is None and len(found_on) < len(by_rank):
+                    each = replace(each, rank=rank, evidence=each.evidence | {"ranks": found_on})
+                if not found_on or rank == found_on[0]:
+                    shared.append(each)
+        return shared
+
+    def _screened(self, verdict: Verdict) -> Verdict:
+        if isinstance(verdict, Finding) and not all(each.screen(verdict) for each in self._listeners["screen"]):
+            return Check(verdict.code, "skipped", "ignored")
+        return verdict

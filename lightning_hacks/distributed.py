@@ -1,0 +1,68 @@
+"""Every collective in the package. Each must be reached by all ranks, and does nothing on one process."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+SLOT = 8192  # bytes a rank; a window's losses or verdicts fit, so that the usual exchange is one collective
+
+
+def is_active() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether running `module` needs the other ranks: FSDP in either form, tensor parallelism or DeepSpeed stage 3."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    marks = ("device_mesh", "_fsdp_flattened", "ds_id")
+    return any(hasattr(weight, mark) for weight in module.parameters() for mark in marks)
+
+
+def exchange(value: Any, device: torch.device) -> list[Any]:
+    """Every rank's `value`, in rank order. Values are pickled, so keep tensors in them on the CPU."""
+    if not is_active():
+        return [value]
+    payload = pickle.dumps(value)
+    message = bytearray(b"\1" + payload if len(payload) < SLOT else b"\0").ljust(SLOT, b"\0")
+    mine = torch.frombuffer(message, dtype=torch.uint8).to(device)
+    slots = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(slots, mine)
+    received = torch.stack(slots).cpu().numpy()
+    if received[:, 0].all():
+        return [pickle.loads(row[1:].tobytes()) for row in received]
+    values: list[Any] = [None] * len(slots)
+    dist.all_gather_object(values, value)
+    return values
+
+
+def meet(place: tuple[int, int], value: Any, device: torch.device) -> list[Any] | None:
+    """`exchange` that survives a rank's failure to turn up, as after an exception inside a check.
+
+    `place` orders the meetings of one round, and all ranks attend its last. A rank that finds another already at a
+    later place gets None and moves on; the ranks that are ahead wait by exchanging again.
+    """
+    while True:
+        places, values = zip(*exchange((place, value), device))
+        if place < max(places):
+            return None
+        if place == min(places):
+            return list(values)
+
+
+@contextmanager
+def hidden() -> Iterator[None]:
+    """Hide the process group. SyncBatchNorm, metrics and `self.all_gather` then work locally, and cannot hang."""
+    if not (dist.is_available() and dist.is_initialized()):
+        yield
+        return
+    world, dist.GroupMember.WORLD = dist.GroupMember.WORLD, None
+    try:
+        yield
+    finally:
+        dist.GroupMember.WORLD = world

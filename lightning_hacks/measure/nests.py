@@ -1,0 +1,50 @@
+"""Named access to the tensors in any nest: tuples, mappings, dataclasses and batch classes of the user's own."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from typing import Any
+
+from torch import Tensor
+
+
+def leaves(nest: Any, name: str = "batch", _above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each leaf, with the expression that reaches it, such as `batch['image'][0]`."""
+    children = _children(nest)
+    if not children:
+        yield name, nest
+    elif id(nest) not in _above:
+        for suffix, child in children:
+            yield from leaves(child, name + suffix, (*_above, id(nest)))
+
+
+def tensors(nest: Any, name: str = "batch") -> dict[str, Tensor]:
+    return {path: leaf for path, leaf in leaves(nest, name) if isinstance(leaf, Tensor)}
+
+
+def map_tensors(nest: Any, change: Callable[[str, Tensor], Any]) -> Any:
+    """A deep copy of `nest` in which each tensor is `change(name, tensor)`."""
+    changed: dict[int, Any] = {}
+    for name, tensor in tensors(nest).items():
+        if id(tensor) not in changed:
+            changed[id(tensor)] = change(name, tensor)
+    return copy.deepcopy(nest, changed)
+
+
+def _children(nest: Any) -> list[tuple[str, Any]]:
+    if isinstance(nest, Tensor | type | Enum):
+        return []
+    if isinstance(nest, Mapping):
+        return [(f"[{key!r}]", value) for key, value in nest.items()]
+    if isinstance(nest, tuple) and hasattr(nest, "_fields"):
+        return [(f".{key}", value) for key, value in zip(nest._fields, nest)]
+    if isinstance(nest, list | tuple):
+        return [(f"[{index}]", value) for index, value in enumerate(nest)]
+    if dataclasses.is_dataclass(nest):
+        return [(f".{field.name}", getattr(nest, field.name, None)) for field in dataclasses.fields(nest)]
+    if hasattr(nest, "to") and hasattr(nest, "to_dict"):  # graph batches keep their tensors in a private store
+        return [(f".{key}", value) for key, value in nest.to_dict().items()]
+    if callable(nest):
+        return []
+    return [(f".{key}", value) for key, value in getattr(nest, "__dict__", {}).items() if not key.startswith("_")]

@@ -1,0 +1,123 @@
+"""What an observer is given: the clock, the current batch, and the ways to report."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from lightning_hacks import distributed
+from lightning_hacks.findings import Check, Finding, FindingError, Rule, Skip, Verdict
+from lightning_hacks.measure.replay import replay
+from lightning_hacks.measure.task import Task, infer_task
+from lightning_hacks.measure.trace import Trace
+from lightning_hacks.record import Record
+from lightning_hacks.render import loggers
+
+STRICT = "LIGHTNING_HACKS_STRICT"
+"""With this environment variable set to 1, an exception inside a check is raised instead of recorded."""
+
+
+class Run:
+    """One Trainer's state, shared by its observers."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.record = Record()
+        self.folder = ""
+        """Where the report goes; the same on all ranks."""
+        self.stage: Literal["train", "sanity", "val", "test"] = "train"
+        self.batches = 0
+        """The training batches of this call of `fit`, counting the current one."""
+        self.probing = False
+        """Whether this training batch is one for costly checks: the 1st, 2nd, 4th, 8th and so on."""
+        self.batch: Any = None
+        """The current batch, during `before_batch` and `before_eval_batch`."""
+        self.batch_idx = self.dataloader_idx = 0
+        self.pending: list[Verdict] = []
+        self.place: tuple[int, int] | None = None
+        """In a hook that all ranks run: which one, and how many gathers it has made."""
+        self.alone = False
+        """Set after a crash, when the other ranks cannot be counted on."""
+        self._trace: Trace | Skip | None = None
+
+    @property
+    def module(self) -> Any:
+        return self.trainer.lightning_module
+
+    @property
+    def step(self) -> int:
+        """The x-axis of `self.log`. `global_step` differs from it when there are several optimizers."""
+        return self.trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    @property
+    def tensorboard(self) -> Any:
+        """The `SummaryWriter` of the user's TensorBoard logger on rank 0, or None."""
+        return loggers.tensorboard_writer(self.trainer)
+
+    def scalars(self, values: Mapping[str, float], step: int | None = None) -> None:
+        """Send values, tagged `hacks/...`, to the user's loggers. They stay out of `callback_metrics`."""
+        loggers.log_scalars(self.trainer, values, self.step if step is None else step)
+
+    def trace(self) -> Trace:
+        """A replay of the current batch, made once for all observers. Keep summaries of it, not its tensors."""
+        if self._trace is None:
+            stage = "val" if self.stage == "sanity" else self.stage
+            try:
+                self._trace = replay(
+                    self.module, self.batch, stage, batch_idx=self.batch_idx, dataloader_idx=self.dataloader_idx
+                )
+            except Skip as skip:
+                self._trace = Skip(str(skip))
+        if isinstance(self._trace, Skip):
+            raise Skip(str(self._trace))
+        return self._trace
+
+    def task(self) -> Task:
+        """The predictions and targets of the current batch."""
+        return infer_task(self.trace())
+
+    def release(self) -> None:
+        """Free the batch and its replay before the real step needs the memory."""
+        self.batch = self._trace = None
+
+    def report(self, verdicts: Verdict | Iterable[Verdict]) -> None:
+        """Queue verdicts for the end of the window, when all ranks share them. Their step defaults to the current."""
+        for verdict in verdicts if isinstance(verdicts, Iterable) else [verdicts]:
+            if not isinstance(verdict, Check) and verdict.step is None:
+                verdict.step = self.step
+            self.pending.append(verdict)
+
+    def fired(self, code: str) -> bool:
+        """Whether a finding with this code is open, on record or queued on this rank."""
+        findings = [*self.record.findings, *(each for each in self.pending if isinstance(each, Finding))]
+        return any(each.code == code and each.resolved_at is None for each in findings)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, in rank order. Only for the hooks that all ranks run together."""
+        if self.place is None:
+            raise RuntimeError("gather is for begin, close_window, after_eval and finish")
+        if self.alone:
+            return [value]
+        self.place = (self.place[0], self.place[1] + 1)
+        values = distributed.meet(self.place, value, self.trainer.strategy.root_device)
+        if values is None:
+            raise Skip("another rank could not run this check")
+        return values
+
+    @contextmanager
+    def attempt(self, *rules: Rule) -> Iterator[None]:
+        """Run one check. If it raises, its rules are recorded as skipped and the code after it goes on."""
+        try:
+            yield
+        except Exception as error:
+            self.absorb(error, rules)
+
+    def absorb(self, error: Exception, rules: Iterable[Rule]) -> None:
+        """The one boundary between a check and the user's run."""
+        if isinstance(error, Skip):
+            self.report(rule.skipped(str(error)) for rule in rules)
+        elif isinstance(error, FindingError) or os.environ.get(STRICT) == "1":
+            raise error
+        else:
+            reason = f"the check failed: {type(error).__name__}: {error}"
+            self.report(Check(rule.code, "skipped", reason, broken=True) for rule in rules)
