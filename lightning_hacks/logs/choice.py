@@ -37,13 +37,14 @@ def choose(table: Table, losses: Sequence[str] = (), monitor: str | None = None,
     if not table.columns:
         raise NothingLogged("it holds no logged values")
     _separate_validation(table)
-    losses = [_resolve(table, name) for name in losses or _pick_losses(table)]
+    losses = [_resolve(table, name) for name in list(filter(None, losses)) or _pick_losses(table)]
     monitor = _resolve(table, monitor) if monitor else _pick_monitor(table, losses[0], mode)
     mode = mode or (direction(monitor) if monitor else "min")
     if mode is None:
         raise ValueError(f"the name {monitor!r} does not say which way is better: pass --mode min or --mode max")
     rates = [name for name, column in table.columns.items() if _is_lr(name) and not column.fault]
-    return Choice(losses, monitor and _resolve(table, monitor), mode, next(iter(rates), None))
+    lr = max(rates, key=lambda name: len(table.columns[name]), default=None)
+    return Choice(losses, monitor and _resolve(table, monitor), mode, lr)
 
 
 def step_columns(table: Table) -> list[str]:

@@ -21,6 +21,9 @@ HEAD_CHARS = 2**17
 CUT_CHARS = 3
 _DELIMITERS = ",;\t|"
 _NUMBER_CELL = re.compile(rf"""(^|[{_DELIMITERS}])[\s"]*([-+]?\.?\d[-+.\de]*|nan)[\s"]*($|[{_DELIMITERS}])""", re.I)
+_NAME = re.compile(rf"[^\W\d][^{_DELIMITERS}]*")
+_JSON_LINES = re.compile(r"^\{.*\}\s*\n\{", re.M)
+_JSON_LIST = re.compile(r"\s*\[\s*[{\]]")
 _UNFINISHED = "The last line is unfinished, and what was cut short is left out."
 _FORMATS = "expected CSV with a header, JSON lines, trainer_state.json or TensorBoard events"
 
@@ -35,9 +38,9 @@ def read_text(path: Path) -> Table:
         if not head.strip():
             raise NothingLogged("the file is empty")
         try:
-            if re.search(r'^\{.*\}\s*\n\{|^\{".*\}\s*\Z', head, re.M) and not re.match(r"\s*(\[\s*\{|\{\s*\n)", head):
+            if _JSON_LINES.search(head) and not _JSON_LIST.match(head):
                 return _read_json_lines(file)
-            if re.match(r'\s*(\{|\[\s*[{\]\["]|\[[-\d.,\s]*\]\s*\Z)', head):
+            if head.lstrip()[0] == "{" or _JSON_LIST.match(head):
                 return _read_json(file)
             return _read_csv(file, head.split("\n"))
         except (csv.Error, RecursionError) as error:
@@ -72,7 +75,7 @@ def _remember(lines: Iterator[str], last: list[str]) -> Iterator[str]:
 
 
 def _find_header(head: list[str]) -> tuple[int, str]:
-    """The header's index and the delimiter. It is the last line of names above the numbers, so titles are passed."""
+    """The header's index and the delimiter. Of the lines above the numbers, it is the one with the most names."""
     filled = [index for index, line in enumerate(head) if line.strip(f'{_DELIMITERS} "')]
     data = next((index for index in filled if _NUMBER_CELL.search(head[index]) and head[index][0] != "#"), None)
     if data is None:
@@ -82,7 +85,7 @@ def _find_header(head: list[str]) -> tuple[int, str]:
     above = [index for index in filled if index < data]
     if not above:
         raise ValueError(f"line {data + 1} holds numbers, and no header above it names the columns")
-    start = max(above, key=lambda index: (max(map(head[index].count, _DELIMITERS)), index))
+    start = max(above, key=lambda index: (head[index][0] != "#", len(_NAME.findall(head[index]))))
     return start, max(_DELIMITERS, key=head[start].count)
 
 
@@ -116,15 +119,13 @@ def _read_json_lines(file: TextIO) -> Table:
     builder, number, broken = TableBuilder("JSON lines"), 1, []
     while lines := list(islice(file, CHUNK)):
         records = _parse_lines(lines)
-        if number == 1 and len(lines) == 1 and _is_document(records[0]):
-            return _read_document(records[0])
         broken += [number + index for index, record in enumerate(records) if record is None]
         _add_records(builder, np.arange(number, number + len(lines)), records)
         number += len(lines)
-    if broken == [number - 1]:
-        builder.table.notes.append(_UNFINISHED)
-    elif broken:
-        builder.table.notes.append(f"Lines that are not JSON are left out: {len(broken)}, from line {broken[0]}.")
+    if broken:
+        builder.table.notes.append(
+            f"Unfinished or invalid JSON lines are left out: {len(broken)}, from line {broken[0]}."
+        )
     table = builder.finish()
     if broken and not table.columns:
         raise ValueError(f"line {broken[0]} is not valid JSON")
@@ -147,14 +148,13 @@ def _read_json(file: TextIO) -> Table:
     try:
         document = json.load(file)
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(error.doc.rstrip()) - 1 or not error.doc.rstrip().endswith(("}", "]"))
+        if error.msg == "Extra data":  # JSON lines that open with a long or indented record of settings
+            file.seek(0)
+            return _read_json_lines(file)
+        cut = error.pos >= len(error.doc.rstrip()) or not error.doc.rstrip().endswith(("}", "]"))
         problem = "the JSON is cut short" if cut else f"not valid JSON ({error.msg})"
         raise ValueError(f"{problem} at line {error.lineno}") from None
     return _read_document(document)
-
-
-def _is_document(value: Any) -> bool:
-    return isinstance(value, dict) and any(isinstance(each, list | dict) for each in value.values())
 
 
 def _read_document(document: Any) -> Table:
@@ -166,6 +166,8 @@ def _read_document(document: Any) -> Table:
         document = document["log_history"]
     elif isinstance(document, dict):
         document = document.get("history", document)
+    if isinstance(document, dict) and not any(isinstance(each, list) for each in document.values()):
+        document = [document]  # JSON lines, of which one has been written
     if isinstance(document, list):
         for start in range(0, len(document), CHUNK):
             records = document[start : start + CHUNK]

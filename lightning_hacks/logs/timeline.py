@@ -43,7 +43,7 @@ class Timeline:
 
     def _carry_on(self, steps: np.ndarray, loss: np.ndarray) -> np.ndarray:
         """Number on where the count starts again and the loss does not, as after a second call to `fit`."""
-        starts = np.flatnonzero((np.diff(steps) < 0) & (steps[1:] <= steps[0])) + 1
+        starts = np.flatnonzero((np.diff(steps[:-1]) < 0) & (steps[1:-1] <= steps[0])) + 1
         shifts = np.zeros(len(steps))
         for start in starts:
             points = max(1, min(LEVEL_POINTS, starts[0] // 2))

@@ -18,23 +18,24 @@ _LOWER = _LOSS | _set(
     " bpd bpb wer cer ter eer fid kid lpips ece brier crps epe ade fde mpjpe nme chamfer hausdorff hd kl kld"
 )
 _HIGHER = _set(
-    "accuracy accuracies acc accs accu top precision prec recall f fscore fbeta auc auroc auprc aupr roc ap map ar iou miou jaccard"
-    " dice dsc bleu sacrebleu rouge meteor cider chrf psnr ssim snr sdr sisdr pesq stoi r pearson pearsonr spearman"
-    " spearmanr corr correlation mcc matthews kappa ndcg mrr hit hits em sensitivity specificity reward fitness"
+    "accuracy accuracies acc accs accu top precision prec recall f fscore fbeta auc auroc auprc aupr roc ap map ar"
+    " iou miou jaccard dice dsc bleu sacrebleu rouge meteor cider chrf psnr ssim snr sdr sisdr pesq stoi r pearson"
+    " pearsonr spearman spearmanr corr correlation mcc matthews kappa ndcg mrr hit hits em sensitivity specificity"
+    " reward fitness"
 )
 # Words that make a name something other than the metric that it mentions, as in `loss_scale` and `acc_std`.
 _ABOUT = _set("scale scaler weight coef coeff lambda std stdev variance grad lr time runtime count")
 # Words that may turn a metric round, as in `neg_mse` and `acc_drop`.
 _TURNING = _set("neg negative minus inv inverse drop gap diff delta improvement")
 # A letter alone names a metric only with its number.
-_NUMBERED = {"f": re.compile(r"(?<![a-z])f_?[12](?!\d)"), "r": re.compile(r"(?<![a-z])r(_?2(?!\d)|@\d)")}
-_GLUED = re.compile(r"(train|valid|val|test|eval)(loss|accuracy|acc|error|err)|(.+)(loss)")
+_NUMBERED = {"f": re.compile(r"f_?[12](?!\d)", re.I), "r": re.compile(r"r(_?2(?!\d)|@\d)", re.I)}
+_GLUED = re.compile(r"(train|valid|val|test|eval)(loss|accuracy|acc|error|err)|(..+)(loss)")
 
 
 def words(name: str) -> list[str]:
     """The lower-case words of a name, without its numbers: `valLoss/top1` gives val, loss and top."""
     name = re.sub(r"mAP|mIoU|IoU", lambda match: f" {match[0].lower()} ", name)
-    name = re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[Ll]oss)", " ", name).lower()
     name = re.sub(r"cross.entropy", "crossentropy", name)
     found = []
     for word in re.findall(r"[^\W\d_]+", name):
@@ -66,7 +67,7 @@ def is_validation(name: str) -> bool:
 
 def direction(name: str) -> Mode | None:
     """Whether the metric is better low ("min") or high ("max"); None when the name does not make it plain."""
-    found = {word for word in words(name) if word not in _NUMBERED or _NUMBERED[word].search(name.lower())}
+    found = {word for word in words(name) if word not in _NUMBERED or _NUMBERED[word].search(name)}
     if _is_about(words(name)) or found & _TURNING:
         return None
     if found & {"loss", "losses", "error", "err"}:  # `dice_loss` and `top1_error` are better low
