@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from lightning_hacks.rules.curves.stats import median
+
 STEP, VALUE, LR, BATCH = range(4)
 """The rows of an array of points. An unknown learning rate or batch index is NaN."""
 COUNT, FIRST, LAST, MEAN, LOW, HIGH, PEAK_STEP, RATE = range(8)
@@ -14,7 +16,7 @@ BINS = 250  # two drawn points a bin keep a chart within 500 points
 BLOCK = 1024  # the most points that wait to be judged
 TAIL = 512  # points kept at each scale: four periods of a wave that is plain at the next scale
 ZOOM = 8  # ratio between neighbouring scales
-LOOKS = 8  # looks per doubling of the run, so a verdict comes at most an eighth of the run late
+LOOKS = 4  # looks per doubling of the run, so a verdict on the trend comes at most a fifth of the run late
 HUGE = 1e100  # values are clipped here, so that their squares stay finite
 
 
@@ -23,6 +25,15 @@ def points(step: Any = (), value: Any = (), lr: Any = np.nan, batch: Any = np.na
     rows = np.empty((4, len(value)))
     rows[STEP], rows[VALUE], rows[LR], rows[BATCH] = step, value, lr, batch
     return rows
+
+
+def batch_of(point: np.ndarray) -> int | None:
+    return int(point[BATCH]) if point[BATCH] >= 0 else None
+
+
+def place(point: np.ndarray) -> str:
+    batch = batch_of(point)
+    return f"step {point[STEP]:.0f}" + ("" if batch is None else f" (batch {batch} of its epoch)")
 
 
 @dataclass
@@ -44,6 +55,37 @@ class Curve:
     @property
     def now(self) -> int:
         return int(self.bins[LAST, -1])
+
+    @property
+    def first(self) -> float:
+        """Where the loss began, unless its first batch was an unusually hard one."""
+        return min(float(self.opening[VALUE, 0]), median(self.opening[VALUE, :3]))
+
+    @property
+    def level(self) -> float:
+        """Where the loss is now."""
+        return median(self.bins[MEAN, -max(3, self.bins.shape[1] // 16) :])
+
+    @property
+    def size(self) -> float:
+        """A positive yardstick for a loss that crosses zero, and so has no level to take a share of."""
+        return float(np.abs(self.opening[VALUE]).max() + np.ptp(self.bins[MEAN])) / 2 or 1.0
+
+    def unit(self, level: float) -> float:
+        """What a change at this level is a share of."""
+        return level if self.bins[LOW].min() >= 0 else max(abs(level), self.size / 4)
+
+    def relative(self, values: np.ndarray) -> np.ndarray:
+        """Values of this curve on a scale where a difference of 0.1 is about 10%, whatever the units."""
+        if (lowest := self.bins[LOW].min()) > 0:
+            return np.log(values)
+        if lowest == 0 and (floor := median(self.bins[MEAN]) / 10):
+            return np.log(values + floor)
+        return values / self.size
+
+    def share(self, since: float) -> float:
+        """The share of the run so far that came after the step `since`."""
+        return (self.now - since) / max(1, self.now - self.start)
 
     @property
     def missing(self) -> int:

@@ -1,6 +1,9 @@
 """Values that a loss must never take."""
 
+import numpy as np
+
 from lightning_hacks.findings import Finding, Rule
+from lightning_hacks.rules.curves.summary import STEP, VALUE, batch_of, place
 
 NON_FINITE = Rule(
     code="non-finite",
@@ -24,15 +27,15 @@ NEGATIVE_LOSS = Rule(
     explains=("divergence", "loss-spike"),
 )
 
-ROUNDING = 1e-3  # of the first loss: what half precision can leave below zero
+ROUNDING = 1e-4  # what rounding can leave below zero in a cross-entropy, which is in nats
 
 
-def non_finite(name: str, step: int, value: float, before: float | None) -> Finding:
-    history = "its first value" if before is None else f"after {before:.4g}"
-    message = f"{name} is {value} at step {step}, {history}."
-    return NON_FINITE.finding(message, subject=name, step=step, value=str(value), last_finite=before)
+def non_finite(name: str, point: np.ndarray, before: float | None) -> Finding:
+    history = "from its first value" if before is None else f"after {before:.4g}"
+    message = f"{name} is {point[VALUE]} at {place(point)}, {history}."
+    return NON_FINITE.finding(message, subject=name, step=int(point[STEP]), batch=batch_of(point), last_finite=before)
 
 
-def negative(name: str, step: int, value: float) -> Finding:
-    message = f"{name} is {value:.4g} at step {step}, and this kind of loss cannot go below 0."
-    return NEGATIVE_LOSS.finding(message, subject=name, step=step, value=value)
+def negative(name: str, point: np.ndarray) -> Finding:
+    message = f"{name} is {point[VALUE]:.4g} at {place(point)}, and this kind of loss cannot go below 0."
+    return NEGATIVE_LOSS.finding(message, subject=name, step=int(point[STEP]), value=point[VALUE])

@@ -1,0 +1,55 @@
+"""The life of a finding about a lasting condition: it opens, may end, and may turn out to have been brief."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_hacks.findings import Finding, Verdict
+from lightning_hacks.record import plain
+from lightning_hacks.rules.curves.context import Episode
+from lightning_hacks.rules.curves.summary import Curve
+
+BRIEF = 0.15  # of the run: a condition that ended and took less than this did the run no harm
+QUIET = 0.25  # of the run without a sign of a condition, before one that has no level to cross is over
+
+
+@dataclass
+class Episodes:
+    """By code: the latest finding, the span of steps in which it held, and the steps of earlier spans."""
+
+    known: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def is_open(self, code: str) -> bool:
+        return code in self.known and self.known[code]["finding"]["resolved_at"] is None
+
+    def is_loud(self, code: str) -> bool:
+        """Whether the condition is open, or lasted long enough to have done harm."""
+        return code in self.known and self.known[code]["finding"]["severity"] != "info"
+
+    def note(self, episode: Episode, now: int) -> Finding:
+        code, since, earlier = episode.finding.code, episode.since, 0
+        if last := self.known.get(code):
+            if self.is_open(code) or since <= last["until"]:
+                since, earlier = min(since, last["since"]), last["earlier"]
+            else:
+                earlier = last["earlier"] + last["until"] - last["since"]
+        span = {"since": since, "until": now, "earlier": earlier, "ends_below": plain(episode.ends_below)}
+        self.known[code] = {"finding": plain(vars(episode.finding)), **span}
+        return episode.finding
+
+    def review(self, curve: Curve) -> list[Verdict]:
+        """End the conditions that no longer hold, and turn those that were brief beside the run into notes."""
+        verdicts: list[Verdict] = []
+        for each in self.known.values():
+            finding, before = each["finding"], dict(each["finding"])
+            if finding["resolved_at"] is None and each["until"] < curve.now:
+                ends_below = each["ends_below"]
+                if curve.share(each["until"]) > QUIET if ends_below is None else curve.level < ends_below:
+                    finding["resolved_at"] = curve.now
+                elif ends_below is not None:
+                    each["until"] = curve.now
+            length = each["earlier"] + each["until"] - each["since"]
+            if finding["resolved_at"] is not None and length < BRIEF * (curve.now - curve.start):
+                finding["severity"] = "info"
+            if finding != before:
+                verdicts.append(Finding(**finding))
+        return verdicts

@@ -1,0 +1,205 @@
+"""A loss that has stopped falling, never began to, or had nowhere to fall."""
+
+import math
+
+import numpy as np
+
+from lightning_hacks.findings import Finding, Rule
+from lightning_hacks.rules.curves import stats
+from lightning_hacks.rules.curves.context import Context, Episode
+from lightning_hacks.rules.curves.summary import FIRST, LAST, LOW, MEAN, RATE, Curve
+
+AT_CHANCE = Rule(
+    code="at-chance",
+    severity="warning",
+    detects="A training loss that sits at what a model scores by ignoring its input: ln K for K classes, the entropy "
+    "of the labels, or the variance of a regression target.",
+    why="The model has learned nothing from its input, so no signal reaches the output or no gradient comes back.",
+    fix="Run overfit_check on one batch. If that fails, look at the wiring and the learning rate. If it passes, check "
+    "that each label belongs to its input.",
+    caveat="Some tasks sit at chance for long before they take off, and in some the signal is below 2% of the loss.",
+    explains=("plateau",),
+)
+
+PLATEAU = Rule(
+    code="plateau",
+    severity="warning",
+    detects="A training loss that has been flat for at least half of the run so far, outside warm-up and the end of a "
+    "decaying schedule, while validation does not improve either.",
+    why="The steps spent flat cost compute and buy nothing.",
+    fix="Lower the learning rate. If the loss does not follow, stop here, or remove what limits it: model size, "
+    "regularisation, a bounded output.",
+    caveat="A loss with a large constant part or much batch noise can look flat while the model still improves.",
+)
+
+TOO_EASY = Rule(
+    code="too-easy",
+    severity="info",
+    detects="A training loss that drops to a hundredth of its start at once and stays there.",
+    why="The rest of the run has nothing to learn from, and a task this easy often gives its answer away.",
+    fix="Make the data harder: more varied samples, stronger augmentation, harder negatives. Check for a leaked label.",
+    caveat="A very high first loss, as from unscaled targets, makes an ordinary start look like this.",
+)
+
+MIN_POINTS = 32  # fewer cannot tell a slope from noise
+FLAT = 0.015  # of the level per doubling of the run; real runs that still improve gain 2% or more
+SURE = 1.5  # standard errors by which the gain must stay under FLAT
+BLURRED = 0.015  # the largest standard error with which three doublings may be called flat on the estimate alone
+SIGNIFICANT = 3  # standard errors: a one-sided false-alarm rate near 0.5% with a dozen groups
+STEADY = 0.08  # a gain that is this share of the whole fall is progress, however small beside the level
+PLANNED_SHARE = 0.15  # of the planned run that must be flat before it counts as waste
+SLOW_START = 100  # steps that a healthy model may take to get going, up to half of the planned run
+LONG = 5000  # steps that are waste in any plan, such as a max_epochs that is never meant to be reached
+NEAR_CHANCE = 0.02  # of chance; a loss this far below has begun to learn
+ROUND_CLASSES = (2, 10, 100, 1000)  # class counts common enough to recognise ln K unaided
+NEAR_LN_K = 0.005  # of ln K: under a 2% chance of a match by accident, for a level anywhere from 0.1 to 10
+STALLED, CONVERGED = 0.75, 0.1  # shares of the first loss that are left; between them the curve cannot tell
+NOTHING = 0.01  # of the first loss
+AT_ONCE = 100  # steps, or 2% of the planned run if that is more
+DECAYED, WARMED = 0.5, 0.8  # shares of the highest learning rate so far
+
+
+def plateau(curve: Curve, context: Context, val: Curve | None = None) -> Episode | None:
+    """`val` is the validation curve, turned so that lower is better."""
+    if not (found := _flat_stretch(curve, context, val)):
+        return None
+    since, fit = found
+    share, fall = curve.share(since), curve.first - fit.level
+    state, reading = _reading(curve, context, fit, since)
+    finding = PLATEAU.finding(
+        f"{context.name} has been flat at {fit.level:.4g} since step {since}, which is {share:.0%} of the run so far. "
+        + reading,
+        subject=context.name,
+        step=curve.now,
+        fix="Stop earlier, or add EarlyStopping." if state == "converged" else None,
+        since=since,
+        level=fit.level,
+        flat_share=share,
+        fall=fall,
+        state=state,
+    )
+    drop = min(2 * FLAT * curve.unit(fit.level), abs(fall) / 4)
+    return Episode(finding, since, fit.level - max(drop, 5 * _level_error(curve)))
+
+
+def at_chance(curve: Curve, context: Context) -> Episode | None:
+    begin = curve.bins.shape[1] // 4
+    if not _counts(curve, context, begin):
+        return None
+    rough = curve.level
+    chance = context.chance or min(map(math.log, ROUND_CLASSES), key=lambda each: abs(each - rough))
+    if abs(rough - chance) > chance / 2:
+        return None
+    fit, late = _fit(curve, begin), _fit(curve, 2 * begin)
+    if context.chance:
+        slack = NEAR_CHANCE * chance + 2 * late.error
+        is_near = -slack < late.level - chance < 2 * slack and fit.error < 3 * NEAR_CHANCE * chance
+    else:
+        is_near = abs(late.level - chance) < NEAR_LN_K * chance and fit.error < NEAR_CHANCE * chance
+    if not is_near or fit.gain > max(FLAT * chance, 2 * fit.error):
+        return None
+    since, meaning = _onset(curve, begin, fit), context.chance_is or describe_chance(chance)
+    finding = AT_CHANCE.finding(
+        f"{context.name} has sat at {late.level:.3g} since step {since}, and {chance:#.3g} is {meaning}.",
+        subject=context.name,
+        step=curve.now,
+        since=since,
+        level=late.level,
+        chance=chance,
+    )
+    return Episode(finding, since, min(chance, late.level) - max(2 * NEAR_CHANCE * chance, 5 * _level_error(curve)))
+
+
+def describe_chance(chance: float) -> str:
+    classes = round(math.exp(min(chance, 20)))
+    is_ln_k = 2 <= classes <= 10**6 and abs(math.log(classes) - chance) < 0.004
+    return f"chance for {classes} classes" if is_ln_k else "what a model scores by ignoring its input"
+
+
+def too_easy(curve: Curve, context: Context) -> Finding | None:
+    means, first = curve.bins[MEAN], curve.first
+    if curve.count < MIN_POINTS or first <= 0 or curve.level > NOTHING * first or curve.bins[LOW].min() < 0:
+        return None
+    step = int(curve.bins[FIRST, (means <= NOTHING * first).argmax()])
+    if step > max(AT_ONCE, 0.02 * (context.total_steps or 0)) or curve.share(step) < 0.5:
+        return None
+    message = f"{context.name} fell from {first:.3g} to under {NOTHING:.0%} of that by step {step}, and stayed there."
+    return TOO_EASY.finding(message, subject=context.name, step=curve.now, first=first, reached_at=step)
+
+
+def _flat_stretch(curve: Curve, context: Context, val: Curve | None) -> tuple[int, stats.Slope] | None:
+    """The longest of the last 7/8, 3/4 and 1/2 of the run that is flat. Noise needs the longer ones."""
+    ages = curve.bins[LAST] - curve.start
+    eighth, quarter, half = ages.searchsorted([ages[-1] / 8, ages[-1] / 4, ages[-1] / 2])
+    if curve.count < MIN_POINTS or len(ages) - half < stats.GROUPS:
+        return None
+    late = _fit(curve, half)
+    if late.gain - 2 * late.error > FLAT * curve.unit(late.level):
+        return None
+    for begin in (eighth, quarter, half):
+        if not _counts(curve, context, begin):
+            continue
+        fit, held_out = _fit(curve, begin), _held_out_gain(val, curve.bins[FIRST, begin])
+        unit = curve.unit(fit.level)
+        is_steady = fit.gain > max(SIGNIFICANT * fit.error, STEADY * abs(curve.first - fit.level))
+        if is_steady or held_out > 2 * FLAT or -fit.gain - 2 * fit.error > 4 * FLAT * unit:
+            continue
+        is_sure = fit.gain + SURE * fit.error <= FLAT * unit
+        is_likely = fit.gain <= max(FLAT * unit, 1.5 * fit.error)
+        if is_sure or (is_likely and ((begin == eighth and fit.error < BLURRED * unit) or held_out < FLAT / 2)):
+            return _onset(curve, begin, fit), fit
+    return None
+
+
+def _held_out_gain(val: Curve | None, since: float) -> float:
+    """Validation's gain per doubling as a share of its level, or NaN if it is too short or too noisy to tell."""
+    if val is None or not val.count or (bins := val.bins[:, val.bins[LAST] >= since]).shape[1] < 5:
+        return math.nan
+    fit = stats.slope(bins[LAST] + 1, bins[MEAN])
+    is_plain = fit.error < FLAT / 2 * abs(fit.level) or fit.gain > SIGNIFICANT * fit.error
+    return fit.gain / abs(fit.level) if is_plain and fit.level else math.nan
+
+
+def _counts(curve: Curve, context: Context, begin: int) -> bool:
+    """Whether the stretch from this bin on is long enough, and run at a rate high enough, for progress to be due."""
+    length, planned = curve.now - curve.bins[FIRST, begin], context.total_steps
+    needed = min(max(PLANNED_SHARE * planned, min(SLOW_START, planned / 2)), LONG) if planned else 0
+    if curve.count < MIN_POINTS or length < needed:
+        return False
+    rates = curve.bins[RATE]
+    peak, third = np.fmax.reduce(rates), (len(rates) - begin) // 3 + 1
+    is_warming = np.fmax.reduce(rates[: begin + third]) < WARMED * peak
+    is_spent = np.fmax.reduce(rates[-2 * third :]) < DECAYED * peak
+    return not (is_warming or is_spent)
+
+
+def _fit(curve: Curve, begin: int) -> stats.Slope:
+    return stats.slope(curve.bins[LAST, begin:] - curve.start + 1, curve.bins[MEAN, begin:])
+
+
+def _level_error(curve: Curve) -> float:
+    """The standard error of `curve.level`."""
+    means = curve.bins[MEAN]
+    return stats.noise(means[len(means) // 2 :]) / math.sqrt(max(3, len(means) // 16))
+
+
+def _onset(curve: Curve, begin: int, fit: stats.Slope) -> int:
+    """The step from which the loss has been at its level: the stretch that was tested, taken back while it fits."""
+    means = curve.bins[MEAN]
+    above = means[:begin] - fit.level - 2 * FLAT * curve.unit(fit.level)
+    excess = np.append(
+        np.minimum(above, 2 * stats.noise(means[begin:]) + FLAT * abs(curve.first))[::-1].cumsum()[::-1], 0
+    )
+    return int(curve.bins[FIRST, excess.argmin()])
+
+
+def _reading(curve: Curve, context: Context, fit: stats.Slope, since: int) -> tuple[str | None, str]:
+    """Stalled or converged, where the distance from the start or a cut in the learning rate tells."""
+    start, rates = min(curve.first, context.chance or math.inf), curve.bins[RATE, curve.bins[FIRST] >= since]
+    if start > 0 and fit.level > STALLED * start:
+        return "stalled", f"It has stalled, close to the {start:.3g} of a model that has learned nothing."
+    if start > 0 and 0 <= fit.level < CONVERGED * start:
+        return "converged", f"It has converged, at {fit.level / start:.1%} of the {start:.3g} it began with."
+    if rates[-len(rates) // 4] <= DECAYED * rates[0]:
+        return "converged", "It has converged: a lower learning rate did not move it."
+    return None, f"It began at {curve.first:.3g}; the curve alone cannot tell a stall from the floor of the task."
