@@ -72,14 +72,20 @@ YOLO = "train/box_loss,train/cls_loss,metrics/mAP50(B),metrics/mAP50-95(B),val/b
         ("Loss/train,val_loss_step,val_loss_epoch", ["Loss/train"], "val_loss_epoch", "min", None),
         ("d_loss,g_loss,g_loss_epoch", ["d_loss", "g_loss"], None, None, None),
         ("train_rmse,val_mae,val_rmse,val_score", ["train_rmse"], "val_rmse", "min", None),
-        ("epoch,val_loss", ["val_loss"], "val_loss", "min", None),
-        (YOLO, ["train/box_loss+train/cls_loss"], "metrics/mAP50-95(B)", "max", "lr/pg0"),
+        ("epoch,val_loss", [], "val_loss", "min", None),
+        (YOLO, ["train/box_loss+train/cls_loss"], "metrics/mAP50-95(B)", "max", "lr/pg1"),
         ("train/loss,metrics/accuracy_top1,val/loss,x/lr0", ["train/loss"], "val/loss", "min", "x/lr0"),
     ],
 )
 def test_columns_are_picked_by_name(judge, header, losses, monitor, mode, lr):
     source = judge(log_with(header))[0].sections["source"]
     assert [source[key] for key in ("loss", "monitor", "mode", "lr")] == [losses, monitor, mode, lr]
+
+
+def test_an_objective_is_a_loss_if_it_falls(judge):
+    assert judge("step,train_elbo / 0,5 / 1,3")[1]["loss"] == [5, 3]
+    with pytest.raises(ValueError, match="--loss"):
+        judge("step,train_elbo / 0,-5 / 1,-3")
 
 
 def test_options_override_the_picks(judge):

@@ -58,6 +58,12 @@ def test_nan_in_a_second_loss_is_found(run, tmp_path, other, broken):
     assert [each["subject"] for each in findings if each["code"] == "non-finite"] == [broken]
 
 
+@pytest.mark.parametrize("options", [(), ("--loss", "val_loss"), ("--loss", "val_loss", "--monitor", "val_loss")])
+def test_a_log_of_validation_alone_is_judged(run, tmp_path, options):
+    status, report = run(write(tmp_path / "log.csv", val_loss=BROKEN), "--json", *options)
+    assert (status, report["findings"][0]["code"]) == (1, "non-finite")
+
+
 def test_a_folder_of_runs_reports_each_in_order(run, tmp_path):
     write(tmp_path / "version_10/metrics.csv", loss=BROKEN)
     write(tmp_path / "version_2/metrics.csv", loss=HEALTHY)

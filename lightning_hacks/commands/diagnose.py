@@ -95,7 +95,7 @@ def _show(records: list["Record"], skipped: list[dict[str, Any]]) -> None:
 
 
 def _describe(source: dict[str, Any]) -> list[str]:
-    picked = [f"loss: {', '.join(source['loss'])}"]
+    picked = [f"loss: {', '.join(source['loss']) or 'none'}"]
     picked.append(f"monitor: {source['monitor']} ({source['mode']})" if source["monitor"] else "monitor: none")
     picked += [f"lr: {source['lr'] or 'none'}", f"step: {source['step']}"]
     heading = f"{source['path']} ({source['format']}, {source['points']:,} points)"

@@ -24,7 +24,7 @@ _EPOCH = re.compile(r"(trainer |train |current )?(epochs?|ep|round)")
 
 @dataclass
 class Choice:
-    """Names of columns. Each of `losses` is judged as a curve of its own."""
+    """Names of columns. Each of `losses` is judged as a curve of its own. There is a loss, a monitor, or both."""
 
     losses: list[str]
     monitor: str | None
@@ -38,12 +38,17 @@ def choose(table: Table, losses: Sequence[str] = (), monitor: str | None = None,
         raise NothingLogged("it holds no logged values")
     _separate_validation(table)
     losses = [_resolve(table, name) for name in list(filter(None, losses)) or _pick_losses(table)]
-    monitor = _resolve(table, monitor) if monitor else _pick_monitor(table, losses[0], mode)
+    monitor = _resolve(table, monitor) if monitor else _pick_monitor(table, losses, mode)
+    if not losses and not monitor:
+        raise NothingLogged(f"no column is named like a loss: name one with --loss. {_listing(table)}")
+    if not losses:
+        table.notes.append("No column is named like a training loss, so only validation is judged. --loss names one.")
     mode = mode or (direction(monitor) if monitor else "min")
     if mode is None:
         raise ValueError(f"the name {monitor!r} does not say which way is better: pass --mode min or --mode max")
     rates = [name for name, column in table.columns.items() if _is_lr(name) and not column.fault]
-    lr = max(rates, key=lambda name: len(table.columns[name]), default=None)
+    # Ultralytics warms its biases down from a high rate, in the first or the last of its three groups.
+    lr = max(rates, key=lambda name: (len(table.columns[name]), name in ("lr/pg1", "x/lr1")), default=None)
     return Choice(losses, monitor and _resolve(table, monitor), mode, lr)
 
 
@@ -119,11 +124,7 @@ def _pick_losses(table: Table) -> list[str]:
     """The total training loss if there is one, and else each of the losses."""
     names = _metrics(table)
     trained = [name for name in names if not is_validation(name)]
-    found = [name for name in trained if is_loss(name)] or [name for name in trained if direction(name) == "min"]
-    if not found and (found := [name for name in names if is_loss(name)]):
-        table.notes.append("No training loss was logged, so the validation loss is judged in its place.")
-    if not found:
-        raise NothingLogged(f"no column is named like a loss: name one with --loss. {_listing(table)}")
+    found = [name for name in trained if is_loss(name)] or [name for name in trained if _is_minimised(table, name)]
     if _is_ultralytics(table) and (parts := [name for name in found if re.fullmatch(r"train/\w+_loss", name)]):
         return ["+".join(parts)]
     by_subject: dict[tuple[str, ...], str] = {}
@@ -138,13 +139,21 @@ def _pick_losses(table: Table) -> list[str]:
     return list(curves.values())[:MAX_LOSSES]
 
 
+def _is_minimised(table: Table, name: str) -> bool:
+    """An error always is. An ELBO or an objective is logged with either sign, so it counts only if it did not rise."""
+    values = table.columns[name].values
+    if {"elbo", "objective"}.isdisjoint(words(name)) or not len(values):
+        return direction(name) == "min"
+    return not values[-1] > values[0]
+
+
 def _is_ultralytics(table: Table) -> bool:
     """Ultralytics logs the terms of its loss without their sum, and its validation scores under `metrics/`."""
     totals = [name for name in table.columns if is_loss(name) and not _subject(name)]
     return not totals and any(name.startswith("metrics/mAP") for name in table.columns)
 
 
-def _pick_monitor(table: Table, loss: str, mode: Mode | None) -> str | None:
+def _pick_monitor(table: Table, losses: list[str], mode: Mode | None) -> str | None:
     """The validation twin of the loss, or else the plainest validation metric whose direction is known."""
     if _is_ultralytics(table) and mode != "min":  # Its own `best.pt` goes by the strictest mAP.
         for name in table.columns:
@@ -159,8 +168,8 @@ def _pick_monitor(table: Table, loss: str, mode: Mode | None) -> str | None:
             "test" in found,
             not _PER_STEP.isdisjoint(found),
             not is_loss(name),
-            _subject(name) not in (_subject(loss), ()),
+            _subject(name) not in (*map(_subject, losses[:1]), ()),
         )
 
     held_out = [name for name in _metrics(table) if is_validation(name) or name.startswith("metrics/")]
-    return min((name for name in held_out if direction(name)), key=rank, default=None)
+    return min((name for name in held_out if direction(name) and name not in losses), key=rank, default=None)

@@ -76,6 +76,7 @@ def _runs_in(folder: Path, folders: list[str], names: list[str], loss: str) -> I
         events |= dict.fromkeys(_event_files(folder / name), f"{name}/")
         folders.remove(name)
     if events:
+        folders[:] = [name for name in folders if not re.fullmatch(r"\d{10}\.\d+", name)]  # `add_hparams` makes these.
         yield Run(folder, events)
     for name in names:
         if name.lower().endswith(_SUFFIXES) and name[0] != ".":

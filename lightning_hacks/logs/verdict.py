@@ -28,8 +28,9 @@ def diagnose_run(
     columns = [without_placeholders(table, name) for name in choice.losses]
     if len(columns) == 1:  # One of several losses may end because its stage of training has.
         columns = [with_hidden_nans(table, columns[0])]
-    lines = [Timeline(table, column) for column in columns]
     val = without_placeholders(table, choice.monitor) if choice.monitor else None
+    lines = [Timeline(table, column) for column in columns or filter(None, [val])]
+    validation = _validation(lines[0], val, choice.monitor, choice.mode) if val else {}
     records = [
         diagnose(
             line.loss,
@@ -38,14 +39,11 @@ def diagnose_run(
             chance=chance,
             total_steps=table.total_steps,
             name=name,
-            **(_validation(line, val, choice.monitor, choice.mode) if val and line is lines[0] else {}),
+            **(validation if line is lines[0] and name != choice.monitor else {}),
         )
         for name, line in zip(choice.losses, lines)
     ]
-    record = records[0]
-    for other in records[1:]:
-        record.add([*other.findings, *other.checks])
-        record.sections.setdefault("curves", {}).update(other.sections.get("curves", {}))
+    record = _merged(records) if records else diagnose([], **validation)
     _check_other_validation_losses(record, table, choice, lines[0])
     if val:
         record.best = _best(lines[0], val, choice, table.notes)
@@ -61,6 +59,14 @@ def diagnose_run(
         "notes": list(dict.fromkeys(table.notes + lines[0].notes)),
     }
     return record
+
+
+def _merged(records: list[Record]) -> Record:
+    first = records[0]
+    for other in records[1:]:
+        first.add([*other.findings, *other.checks])
+        first.sections.setdefault("curves", {}).update(other.sections.get("curves", {}))
+    return first
 
 
 def _rates(line: Timeline, lr: Column) -> np.ndarray:
