@@ -98,6 +98,10 @@ class FindingError(RuntimeError):
     """Ends a run, on every rank, because of a finding."""
 
 
+class UsageError(ValueError):
+    """A wrong argument that only shows once the run is under way. Unlike a check's failure, it reaches the user."""
+
+
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     """The message that refuses `name` and offers the nearest valid one."""
     nearest = get_close_matches(name, list(valid), n=1, cutoff=0)

@@ -55,6 +55,11 @@ class Record:
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)
 
+    def _repr_html_(self) -> str:
+        from lightning_hacks.render.html import inline
+
+        return inline(self)
+
     @classmethod
     def from_dict(cls, stored: Any) -> "Record":
         if not isinstance(stored, dict) or not {"format", "findings", "checks"} <= stored.keys():
@@ -133,13 +138,18 @@ def plain(value: Any) -> Any:
     return str(value)
 
 
-def load_report(path: str | os.PathLike[str]) -> Record:
-    """Open a `report.json`, given the file, its folder, or the run folder that holds `hacks/`."""
+def find_report(path: str | os.PathLike[str]) -> str:
     path = os.fspath(path)
     for candidate in (path, files.join(path, "report.json"), files.join(path, "hacks", "report.json")):
         if files.is_file(candidate):
-            try:
-                return Record.from_dict(json.loads(files.read(candidate)))
-            except (ValueError, TypeError) as error:
-                raise ValueError(f"Cannot read {candidate}: {error}") from None
+            return candidate
     raise FileNotFoundError(f"No report.json at {path}")
+
+
+def load_report(path: str | os.PathLike[str]) -> Record:
+    """Open a `report.json`, given the file, its folder, or the run folder that holds `hacks/`."""
+    file = find_report(path)
+    try:
+        return Record.from_dict(json.loads(files.read(file)))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"Cannot read {file}: {error}") from None

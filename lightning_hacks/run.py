@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from lightning_hacks import distributed
-from lightning_hacks.findings import Check, Finding, FindingError, Rule, Skip, Verdict
+from lightning_hacks.findings import Check, Finding, FindingError, Rule, Skip, UsageError, Verdict
 from lightning_hacks.measure.replay import replay
 from lightning_hacks.measure.task import Task, infer_task
 from lightning_hacks.measure.trace import Trace
@@ -116,7 +116,7 @@ class Run:
         """The one boundary between a check and the user's run."""
         if isinstance(error, Skip):
             self.report(rule.skipped(str(error)) for rule in rules)
-        elif isinstance(error, FindingError) or os.environ.get(STRICT) == "1":
+        elif isinstance(error, FindingError | UsageError) or os.environ.get(STRICT) == "1":
             raise error
         else:
             reason = f"the check failed: {type(error).__name__}: {error}"

@@ -48,6 +48,8 @@ class Hacks(Observer):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Lightning is iterating over `trainer.callbacks`, so members put right after this one are set up next."""
         missing = [kind() for kind in _members() if not any(isinstance(each, kind) for each in trainer.callbacks)]
+        for member in missing:
+            member.quiet = True
         after = trainer.callbacks.index(self) + 1
         trainer.callbacks[after:after] = missing
         super().setup(trainer, pl_module, stage)

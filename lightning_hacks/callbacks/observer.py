@@ -40,6 +40,9 @@ class Observer(Callback):
     rules: tuple[Rule, ...] = ()
     """The rules that this observer answers for. Any that it has not decided by the end is recorded as skipped."""
 
+    quiet = False
+    """Set on the members that `Hacks` adds, which print nothing of their own."""
+
     def __init_subclass__(cls) -> None:
         if "__init__" in vars(cls):
             cls.__init__ = names_unknown_arguments(cls.__init__)  # type: ignore[method-assign]

@@ -13,7 +13,7 @@ from lightning_hacks.record import Record
 from lightning_hacks.run import Run
 
 WINDOW = 128  # batches; with a few host reads and collectives a window, both stay under 0.05 a step
-_HOOKS = [name for name in vars(Observer) if not name.startswith("_") and name not in ("rules", "setup", "reset")]
+_HOOKS = [name for name, member in vars(Observer).items() if callable(member)]
 _LAST_PLACE = (sys.maxsize, 0)
 
 

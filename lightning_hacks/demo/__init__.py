@@ -1,1 +1,1 @@
-"""The example data and models."""
+"""The example data and models. The data needs the `demo` extra."""

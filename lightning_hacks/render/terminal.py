@@ -11,10 +11,10 @@ from rich.padding import Padding
 from rich.text import Text
 from tqdm import tqdm
 
-from lightning_hacks.findings import Finding, Rule
+from lightning_hacks.findings import Finding
 from lightning_hacks.record import Record
 
-_COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
+COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -43,7 +43,7 @@ def remark(finding: Finding, effects: Sequence[Finding] = ()) -> RenderableType:
     lines = [text(f"{finding.message} {finding.fix}")]
     if effects:
         lines.append(text(f"This also explains: {_names(effects)}.", "dim"))
-    return Group(_heading(finding), _indented(*lines))
+    return Group(_heading(finding), indented(*lines))
 
 
 def show_findings(record: Record, news: Sequence[Finding]) -> None:
@@ -54,7 +54,7 @@ def show_findings(record: Record, news: Sequence[Finding]) -> None:
         if id(cause) in fresh and cause.severity != "info":
             show(remark(cause, effects))
         elif late := [each for each in effects if id(each) in fresh]:
-            show(_indented(text(f"{cause.code} also explains: {_names(late)}.", "dim")))
+            show(indented(text(f"{cause.code} also explains: {_names(late)}.", "dim")))
 
 
 def summary(record: Record) -> RenderableType:
@@ -76,7 +76,7 @@ def summary(record: Record) -> RenderableType:
     for section in (record.sections.get("stopping"), record.sections.get("transfer"), record.gaps):
         if section and section.get("summary"):
             lines.append(text(section["summary"]))
-    return Group(Text.assemble(("lightning_hacks", "bold"), f"  {tally}"), _indented(*lines))
+    return Group(Text.assemble(("lightning_hacks", "bold"), f"  {tally}"), indented(*lines))
 
 
 def show_summary(record: Record, report: str | None = None) -> None:
@@ -85,18 +85,10 @@ def show_summary(record: Record, report: str | None = None) -> None:
         say(f"  Report: {report}")
 
 
-def show_report(record: Record) -> None:
+def show_report(record: Record, report: str | None = None) -> None:
     """Every warning and error in full, then the summary."""
     show_findings(record, record.findings)
-    show_summary(record)
-
-
-def show_rule(rule: Rule) -> None:
-    parts = {"Detects": rule.detects, "Why it hurts": rule.why, "Fix": rule.fix, "When it can be wrong": rule.caveat}
-    if rule.explains:
-        parts["Can explain"] = ", ".join(rule.explains)
-    show(Text.assemble((rule.severity, _COLOURS[rule.severity]), "  ", (rule.code, "bold")))
-    show(_indented(*(Text.assemble((f"{title}: ", "bold"), body) for title, body in parts.items())))
+    show_summary(record, report)
 
 
 def _heading(finding: Finding) -> Text:
@@ -107,12 +99,12 @@ def _heading(finding: Finding) -> Text:
         None if finding.resolved_at is None else f"ended at step {finding.resolved_at}",
     ]
     where = text("".join(f"  {part}" for part in place if part))
-    return Text.assemble((finding.severity, _COLOURS[finding.severity]), "  ", text(finding.code, "bold"), where)
+    return Text.assemble((finding.severity, COLOURS[finding.severity]), "  ", text(finding.code, "bold"), where)
 
 
 def _names(findings: Iterable[Finding]) -> str:
     return ", ".join(each.code + (f" ({each.subject})" if each.subject else "") for each in findings)
 
 
-def _indented(*lines: RenderableType) -> RenderableType:
+def indented(*lines: RenderableType) -> RenderableType:
     return Padding(Group(*lines), (0, 0, 0, 2), expand=False)
