@@ -77,9 +77,11 @@ def diagnose(
 
 
 def _context(name: str, chance: float | None, total_steps: float | None) -> Context:
-    non_negative = chance is not None or sounds_non_negative(name)
     planned = None if total_steps is None else int(total_steps)
-    return Context(name, planned, chance, non_negative=non_negative, adversarial=sounds_adversarial(name))
+    context = Context(name, planned, non_negative=sounds_non_negative(name), adversarial=sounds_adversarial(name))
+    if chance:
+        context.set_chance(chance)
+    return context
 
 
 def _column(name: str, given: Any, length: int | None = None) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_hacks.findings import Finding
@@ -13,6 +13,14 @@ _PLAYER = re.compile(r"(?<![a-z])([gd][_/-]?loss|loss[_/-]?[gd]|err[gd])(?![a-z]
 _NEVER_NEGATIVE = frozenset({"mse", "rmse", "mae", "bce", "ce", "xent", "crossentropy", "huber"})
 
 
+class Chance(NamedTuple):
+    """A loss that a model can reach while ignoring its input."""
+
+    value: float
+    error: float
+    meaning: str
+
+
 @dataclass
 class Context:
     """What is known of a training loss and its run."""
@@ -21,14 +29,23 @@ class Context:
     total_steps: int | None = None
     """The step at which the run is planned to end."""
     chance: float | None = None
-    """The loss of a model that ignores its input."""
-    chance_is: str | None = None
-    """That level in words, such as "chance for 10 classes"."""
+    """The chance level to draw."""
+    chances: list[Chance] = field(default_factory=list)
+    """The chance levels to test for."""
     non_negative: bool = False
     adversarial: bool = False
     """Whether the loss has an opponent, as in a GAN, and so is not expected to fall."""
     epoch_points: int | None = None
     """How many points make an epoch, if each epoch has the same batches in the same order."""
+    stepped_per_epoch: bool = False
+    """Whether the schedulers are known to be stepped once per epoch."""
+
+    def set_chance(self, chance: float) -> None:
+        """A loss with a chance level is a cross-entropy or a distance, so it cannot be negative either."""
+        classes = round(math.exp(min(chance, 20)))
+        is_ln_k = 2 <= classes <= 10**6 and abs(math.log(classes) - chance) < min(0.004, 0.1 / classes)
+        meaning = f"chance for {classes} classes" if is_ln_k else "what a model scores by ignoring its input"
+        self.chance, self.chances, self.non_negative = chance, [Chance(chance, 0.0, meaning)], True
 
 
 class Episode(NamedTuple):

@@ -102,9 +102,9 @@ def _is_cyclic(rates: np.ndarray) -> bool:
 
 def _is_batch_order(context: Context, scale: int, rest: np.ndarray, motion: Motion) -> bool:
     """Whether batches that come in a fixed order account for the motion."""
-    if context.epoch_points:
-        per_epoch = context.epoch_points / (motion.period * ZOOM**scale)
-        if abs(per_epoch - 1) < 0.1 or (scale == 0 and context.epoch_points <= ZOOM):
+    if (epoch := context.epoch_points or 0) > 1:
+        per_epoch = epoch / (motion.period * ZOOM**scale)
+        if abs(per_epoch - 1) < 0.1 or (per_epoch > 1 and epoch <= ZOOM):
             return True
     changes = np.diff(rest)
     power = np.abs(np.fft.rfft(changes - changes.mean(), 2 * len(changes))) ** 2

@@ -6,7 +6,7 @@ import numpy as np
 
 from lightning_hacks.findings import Finding, Rule
 from lightning_hacks.rules.curves import stats
-from lightning_hacks.rules.curves.context import Context, Episode
+from lightning_hacks.rules.curves.context import Chance, Context, Episode
 from lightning_hacks.rules.curves.summary import FIRST, LAST, LOW, MEAN, RATE, Curve
 
 AT_CHANCE = Rule(
@@ -51,7 +51,8 @@ PLANNED_SHARE = 0.15  # of the planned run that must be flat before it counts as
 SLOW_START = 100  # steps that a healthy model may take to get going, up to half of the planned run
 LONG = 5000  # steps that are waste in any plan, such as a max_epochs that is never meant to be reached
 NEAR_CHANCE = 0.02  # of chance; a loss this far below has begun to learn
-ROUND_CLASSES = (2, 10, 100, 1000)  # class counts common enough to recognise ln K unaided
+ROUGH = 0.25  # the largest relative error of an estimated chance level that is still of use
+ROUND_CHANCES = [Chance(math.log(k), 0.0, f"chance for {k} classes") for k in (2, 10, 100, 1000)]  # the usual counts
 NEAR_LN_K = 0.005  # of ln K: under a 2% chance of a match by accident, for a level anywhere from 0.1 to 10
 STALLED, CONVERGED = 0.75, 0.1  # shares of the first loss that are left; between them the curve cannot tell
 NOTHING = 0.01  # of the first loss
@@ -83,37 +84,24 @@ def plateau(curve: Curve, context: Context, val: Curve | None = None) -> Episode
 
 
 def at_chance(curve: Curve, context: Context) -> Episode | None:
-    begin = curve.bins.shape[1] // 4
-    if not _counts(curve, context, begin):
-        return None
-    rough = curve.level
-    chance = context.chance or min(map(math.log, ROUND_CLASSES), key=lambda each: abs(each - rough))
-    if abs(rough - chance) > chance / 2:
+    """With no chance level given, ln K for a round K is recognised, on a much closer match."""
+    begin, rough = curve.bins.shape[1] // 4, curve.level
+    levels, near = (context.chances, NEAR_CHANCE) if context.chance else (ROUND_CHANCES, NEAR_LN_K)
+    levels = [each for each in levels if abs(rough - each.value) < each.value / 2 and each.error < ROUGH * each.value]
+    if not levels or not _counts(curve, context, begin):
         return None
     fit, late = _fit(curve, begin), _fit(curve, 2 * begin)
-    if context.chance:
-        slack = NEAR_CHANCE * chance + 2 * late.error
-        is_near = -slack < late.level - chance < 2 * slack and fit.error < 3 * NEAR_CHANCE * chance
-    else:
-        is_near = abs(late.level - chance) < NEAR_LN_K * chance and fit.error < NEAR_CHANCE * chance
-    if not is_near or fit.gain > max(FLAT * chance, 2 * fit.error):
+    if fit.gain > max(FLAT * fit.level, 2 * fit.error) or fit.error > 3 * near * fit.level:
         return None
-    since, meaning = _onset(curve, begin, fit), context.chance_is or describe_chance(chance)
-    finding = AT_CHANCE.finding(
-        f"{context.name} has sat at {late.level:.3g} since step {since}, and {chance:#.3g} is {meaning}.",
-        subject=context.name,
-        step=curve.now,
-        since=since,
-        level=late.level,
-        chance=chance,
-    )
-    return Episode(finding, since, min(chance, late.level) - max(2 * NEAR_CHANCE * chance, 5 * _level_error(curve)))
-
-
-def describe_chance(chance: float) -> str:
-    classes = round(math.exp(min(chance, 20)))
-    is_ln_k = 2 <= classes <= 10**6 and abs(math.log(classes) - chance) < 0.004
-    return f"chance for {classes} classes" if is_ln_k else "what a model scores by ignoring its input"
+    for chance, error, meaning in levels:
+        slack = near * chance + (2 * math.hypot(error, late.error / 2) if context.chance else 0)
+        if -slack < late.level - chance < (2 if context.chance else 1) * slack:
+            since, about = _onset(curve, begin, fit), "about " * (error > 0.01 * chance)
+            message = f"{context.name} has sat at {late.level:#.3g} since step {since}, and {about}{chance:#.3g} is {meaning}."
+            evidence = {"since": since, "level": late.level, "chance": chance}
+            finding = AT_CHANCE.finding(message, subject=context.name, step=curve.now, **evidence)
+            return Episode(finding, since, late.level - max(2 * NEAR_CHANCE * chance, 5 * _level_error(curve)))
+    return None
 
 
 def too_easy(curve: Curve, context: Context) -> Finding | None:

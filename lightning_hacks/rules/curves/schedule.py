@@ -4,7 +4,7 @@ import numpy as np
 
 from lightning_hacks.findings import Finding, Rule
 from lightning_hacks.rules.curves.context import Context
-from lightning_hacks.rules.curves.summary import FIRST, LAST, RATE, Curve
+from lightning_hacks.rules.curves.summary import FIRST, RATE, Curve
 
 SCHEDULE = Rule(
     code="schedule",
@@ -39,7 +39,7 @@ def schedule(curve: Curve, context: Context) -> Finding | None:
 
 def _dead(curve: Curve, context: Context, rates: np.ndarray, steps: np.ndarray) -> Finding | None:
     alive = np.flatnonzero(rates > DEAD * 1.01 * rates.max())
-    if not len(alive) or alive[-1] + 1 == len(rates):
+    if context.stepped_per_epoch or not len(alive) or alive[-1] + 1 == len(rates):
         return None
     since, planned = int(steps[alive[-1] + 1]), context.total_steps
     if curve.share(since) < (0.5 if planned else 1 - EARLY) or (planned and since > EARLY * planned):

@@ -11,7 +11,7 @@ from lightning_hacks.record import plain
 from lightning_hacks.rules.curves import instability, oscillation, overfitting, progress, schedule, values
 from lightning_hacks.rules.curves.context import Context
 from lightning_hacks.rules.curves.episodes import Episodes
-from lightning_hacks.rules.curves.summary import BLOCK, FIRST, RATE, STEP, TAIL, VALUE, ZOOM, Curve
+from lightning_hacks.rules.curves.summary import FIRST, RATE, STEP, TAIL, VALUE, ZOOM, Curve
 
 RULES = (
     values.NON_FINITE,
@@ -61,7 +61,7 @@ class Stream:
         return verdicts
 
     def ending(self) -> list[Verdict]:
-        """The verdicts if the run ends here. The stream itself is left as it is, so that it can be resumed."""
+        """The verdicts if the run ends here. The blocks are left as they are, so that it can be resumed."""
         ended = self._settled()
         return (ended._look(True) if ended.curve.count > self.curve.count else []) + ended.checks()
 
@@ -86,11 +86,11 @@ class Stream:
         raise NotImplementedError
 
     def _settled(self) -> "Stream":
-        """A copy with no points pending."""
+        """This stream with a curve of its own that has no points pending."""
         curve = replace(self.curve, tails=list(self.curve.tails))
         if curve.pending.shape[1]:
             curve.absorb()
-        return replace(self, curve=curve, episodes=deepcopy(self.episodes), notes=deepcopy(self.notes))
+        return replace(self, curve=curve)
 
     def _once(self, finding: Finding | None) -> list[Verdict]:
         if finding is None or finding.code in self.notes:
@@ -116,6 +116,14 @@ class Training(Stream):
 
     def checks(self) -> list[Verdict]:
         return [rule.skipped(why) if (why := self._obstacle(rule)) else rule.passed() for rule in RULES[:-1]]
+
+    def latest(self) -> tuple[int, float, float] | None:
+        """The last step, its loss, and the mean of the last eighth of the run or the last `TAIL` points."""
+        curve = self.curve
+        if not curve.count:
+            return None
+        recent = np.concatenate([curve.tails[0], curve.pending], axis=1)[:, -min(TAIL, curve.count // 8 + 1) :]
+        return int(recent[STEP, -1]), float(recent[VALUE, -1]), float(recent[VALUE].mean())
 
     def rates(self) -> dict[str, Any] | None:
         """The chart of the learning rate, if it is known."""

@@ -1,5 +1,7 @@
 """Values that a loss must never take."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from lightning_hacks.findings import Finding, Rule
@@ -27,6 +29,28 @@ NEGATIVE_LOSS = Rule(
     explains=("divergence", "loss-spike"),
 )
 
+_ORIGINS = {
+    "input": (
+        "The input went first{at}.",
+        "Find the samples that hold NaN or infinity, and fill them in or drop them.",
+    ),
+    "target": ("The target went first.", "Find the targets that are NaN or infinite, and mask them or drop them."),
+    "weight": ("{where} was non-finite before that step.", "Check the initialisation, and any loaded checkpoint."),
+    "activation": (
+        "An activation went first: the inputs and weights were finite, and the model's output was not.",
+        "Look in the model for an overflow, a division by zero, or a softmax over a fully masked row.",
+    ),
+    "loss": (
+        "The loss went first: the model's output was finite.",
+        "Look in the loss for a log or a division at zero, or a mean over no valid target. Losses on logits are safe.",
+    ),
+    "gradient": (
+        "A gradient went first: the update before it made {where} non-finite while the loss was still finite.",
+        "Look for a square root, norm or power at zero, or a torch.where over a NaN. In half precision, raise Adam's "
+        "eps. torch.autograd.set_detect_anomaly(True) names the operation.",
+    ),
+    "forward": ("It arose in that step's forward pass: the first layer was still finite.", None),
+}
 ROUNDING = 1e-4  # what rounding can leave below zero in a cross-entropy, which is in nats
 
 
@@ -34,6 +58,18 @@ def non_finite(name: str, point: np.ndarray, before: float | None) -> Finding:
     history = "from its first value" if before is None else f"after {before:.4g}"
     message = f"{name} is {point[VALUE]} at {place(point)}, {history}."
     return NON_FINITE.finding(message, subject=name, step=int(point[STEP]), batch=batch_of(point), last_finite=before)
+
+
+def with_origin(finding: Finding, first: str | None, where: str | None, ranks: list[int]) -> Finding:
+    """`first` is what became non-finite first, if that is known. `ranks` is empty if all ranks were hit."""
+    words = [finding.message]
+    if ranks:
+        words.append(f"It began on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}.")
+    if first:
+        words.append(_ORIGINS[first][0].format(where=where, at=f" at {where}" if where else ""))
+    evidence = finding.evidence | {"first": first, "where": where} | ({"ranks": ranks} if ranks else {})
+    fix = (first and _ORIGINS[first][1]) or finding.fix
+    return replace(finding, message=" ".join(words), fix=fix, rank=ranks[0] if ranks else None, evidence=evidence)
 
 
 def negative(name: str, point: np.ndarray) -> Finding:

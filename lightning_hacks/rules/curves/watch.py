@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from lightning_hacks.findings import Verdict
-from lightning_hacks.rules.curves.context import Context
+from lightning_hacks.record import plain
+from lightning_hacks.rules.curves.context import Chance, Context
 from lightning_hacks.rules.curves.overfitting import OVERFITTING
 from lightning_hacks.rules.curves.streams import Training, Validation
 from lightning_hacks.rules.curves.summary import STEP, points
@@ -50,6 +51,9 @@ class Watch:
         verdicts = [each for loss in self.losses.values() or [Training()] for each in loss.ending()]
         return verdicts + (self.val.ending() if self.val else [OVERFITTING.skipped("no validation metric")])
 
+    def checks(self) -> list[Verdict]:
+        return [each for stream in (*self.losses.values(), self.val) if stream for each in stream.checks()]
+
     def charts(self) -> dict[str, dict[str, Any]]:
         """The `curves` section of the report."""
         charts = {
@@ -62,7 +66,7 @@ class Watch:
         return charts
 
     def state(self) -> dict[str, Any]:
-        losses = {name: {"context": dict(vars(loss.context)), **loss.state()} for name, loss in self.losses.items()}
+        losses = {name: {"context": plain(vars(loss.context)), **loss.state()} for name, loss in self.losses.items()}
         val = self.val and {"name": self.val.name, "mode": "min" if self.val.sign > 0 else "max", **self.val.state()}
         return {"losses": losses, "val": val}
 
@@ -70,7 +74,8 @@ class Watch:
     def restore(cls, state: dict[str, Any]) -> "Watch":
         watch = cls()
         for name, stored in state["losses"].items():
-            watch.follow(Context(**stored["context"]))
+            chances = [Chance(*each) for each in stored["context"]["chances"]]
+            watch.follow(Context(**stored["context"] | {"chances": chances}))
             watch.losses[name].load(stored)
         if stored := state["val"]:
             watch.validate(stored["name"], stored["mode"])
