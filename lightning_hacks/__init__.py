@@ -38,7 +38,9 @@ __all__ = list(_HOMES)
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from lightning_hacks.findings import unknown
+
+        raise AttributeError(unknown(f"name in {__name__}:", name, _HOMES))
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

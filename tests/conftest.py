@@ -1,5 +1,5 @@
-import logging
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -8,9 +8,10 @@ os.environ["LIGHTNING_HACKS_STRICT"] = "1"  # an exception inside a check fails 
 os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-logging.getLogger("lightning").setLevel(logging.ERROR)
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):  # Lightning exports its seed and its ranks
+        yield

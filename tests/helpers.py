@@ -1,6 +1,11 @@
 """A small digit classifier, and short ways to fit it and read what was found."""
 
+import os
+import signal
+import subprocess
+import sys
 from functools import cache
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -11,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_hacks.callbacks.recorder import Recorder
 
+ROOT = Path(__file__).parents[1]
 QUIET = {
     "accelerator": "cpu",
     "logger": False,
@@ -85,3 +91,17 @@ def alarms(record):
 
 def status(record, code):
     return next(check.status for check in record.checks if check.code == code)
+
+
+def python(*arguments, timeout=240, cwd=None):
+    """Run Python, with `tests` importable, and return its output. On a timeout, end every process that it started."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "120"}
+    with subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, cwd=cwd, **options) as process:
+        try:
+            output = process.communicate(timeout=timeout)[0]
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    assert process.returncode == 0, output
+    return output

@@ -65,13 +65,18 @@ def step_method(module: Any, stage: Stage) -> Any:
 def enter_stage(stack: ExitStack, module: Any, stage: Stage) -> None:
     """Inside `undisturbed`: set the modes, the precision and the flags (`trainer.training`) of that stage's loop."""
     trainer = module._trainer
-    if stage != "train" and not (trainer and (trainer.evaluating or trainer.sanity_checking)):
+    if trainer is None or trainer.lightning_module is not module:
+        if stage != "train":
+            module.eval()
+        return
+    if stage != "train" and not (trainer.evaluating or trainer.sanity_checking):
+        if trainer.model is not module:  # the hook switches the strategy's wrapper too
+            swap(stack, trainer.model, training=trainer.model.training)
         module.on_validation_model_eval()
-    if trainer is not None:
-        if trainer.state.stage is not None:
-            swap(stack, trainer.state, stage=type(trainer.state.stage)[_RUNNING[stage]])
-        plugin = trainer.precision_plugin
-        stack.enter_context(plugin.train_step_context() if stage == "train" else plugin.val_step_context())
+    if trainer.state.stage is not None:
+        swap(stack, trainer.state, stage=type(trainer.state.stage)[_RUNNING[stage]])
+    plugin = trainer.precision_plugin
+    stack.enter_context(plugin.train_step_context() if stage == "train" else plugin.val_step_context())
 
 
 def to_device(module: Any, batch: Any, stage: Stage = "val") -> Any:
