@@ -85,6 +85,15 @@ def write_csv(path):
         writer.writerows(records())
 
 
+def write_wide_csv(path):
+    """Fourteen full columns, as many as Ultralytics writes."""
+    steps = np.arange(ROWS)
+    loss = np.fromiter((record.get("loss", record.get("val_loss")) for record in records()), float)
+    cells = np.column_stack([steps, loss, 1e3 / (1 + steps / 2000) - steps / ROWS, np.tile(loss, (11, 1)).T])
+    header = ",".join(["step", "loss", "val_loss", *(f"score_{index}" for index in range(11))])
+    np.savetxt(path, cells, fmt=["%d"] + ["%.7g"] * 13, delimiter=",", header=header, comments="")
+
+
 def write_json_lines(path):
     with open(path, "w") as file:
         file.writelines(f"{json.dumps(record)}\n" for record in records())
@@ -109,6 +118,7 @@ def write_events(path):
 
 WRITERS = {
     "metrics.csv": write_csv,
+    "results.csv": write_wide_csv,
     "log.jsonl": write_json_lines,
     "trainer_state.json": write_trainer_state,
     "events.out.tfevents.1": write_events,
@@ -122,7 +132,7 @@ def time_million():
             write(path := Path(folder) / name)
             report, seconds = diagnose(path)
             print(f"{name:24}{path.stat().st_size / 1e6:5.0f} MB {seconds:6.2f} CPU seconds")
-        whole = report["source"]["points"] == ROWS - ROWS // 1000 and report["best"]["step"] == ROWS - 1
+        whole = report["source"]["points"] >= ROWS - ROWS // 1000 and report["best"]["step"] == ROWS - 1
         if not whole:
             print(f"{name}: misread as {report['source']}")
         met &= whole and seconds < MILLION_SECONDS

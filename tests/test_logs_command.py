@@ -41,6 +41,7 @@ def test_a_healthy_log_is_clean_and_its_columns_are_named(run, tmp_path):
     status, text = run(write(tmp_path / "metrics.csv", **{"[red]loss": HEALTHY, "val_loss": HEALTHY + 0.1}))
     assert status == 0
     assert "loss: [red]loss" in text and "monitor: val_loss (min)" in text
+    assert f"best val_loss: {HEALTHY.min() + 0.1:.5g} at step {HEALTHY.argmin()}" in text
 
 
 def test_a_log_gets_the_verdicts_of_its_curve(run, tmp_path):

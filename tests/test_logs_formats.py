@@ -108,6 +108,12 @@ def test_nan_is_a_value_and_a_blank_is_not(tmp_path):
         assert math.isnan(first) and second == -math.inf
 
 
+def test_a_quoted_cell_may_span_lines_and_chunks(tmp_path):
+    content = "loss,sample\n1,\n" + '1,"one\ntwo"\n' * 2 * CHUNK
+    loss = read(tmp_path / "log.csv", content).columns["loss"]
+    assert (len(loss), loss.fault) == (2 * CHUNK + 1, None)
+
+
 def test_nested_records_are_flattened(tmp_path):
     assert values(read(tmp_path / "log", '{"train": {"loss": 2}}\n{"train": {"loss": 1}}\n')) == {"train/loss": [2, 1]}
 

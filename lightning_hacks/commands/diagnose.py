@@ -89,6 +89,8 @@ def _show(records: list["Record"], skipped: list[dict[str, Any]]) -> None:
             say("")
         for line in _describe(record.sections["source"]):
             say(line)
+        if best := record.best:
+            say(f"  best {best['monitor']}: {best['value']:.5g} at {record.sections['source']['step']} {best['step']}")
         show_report(record)
     for each in skipped:
         say(f"{'Cannot read' if each['unreadable'] else 'Skipped'} {each['path']}: {each['reason']}")

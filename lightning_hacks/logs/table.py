@@ -38,6 +38,8 @@ class Column:
 
     def latest(self, rows: np.ndarray) -> np.ndarray:
         """For each of `rows`, the index of the last value written by then, or of the first value if none was."""
+        if self.rows[-1] - self.rows[0] + 1 == len(self):  # A value in every row needs no search.
+            return np.clip(rows - self.rows[0], 0, len(self) - 1)
         return np.maximum(np.searchsorted(self.rows, rows, side="right") - 1, 0)
 
     def at(self, rows: np.ndarray) -> np.ndarray:
@@ -64,7 +66,10 @@ class TableBuilder:
         self._chunks: dict[str, list[Column]] = defaultdict(list)
         self._faults: dict[str, str] = {}
 
-    def add(self, name: str, rows: np.ndarray, cells: Sequence[Any]) -> None:
+    def add(self, name: str, rows: np.ndarray, cells: Sequence[Any] | np.ndarray) -> None:
+        if isinstance(cells, np.ndarray):
+            self._chunks[name].append(Column(rows, cells))
+            return
         if name.lower() in _SPLIT_COLUMNS:
             held_out = {cell for cell in set(map(str, cells)) if is_validation(cell)}
             self.table.validation_rows += [row for row, cell in zip(rows, cells) if str(cell) in held_out]

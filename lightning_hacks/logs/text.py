@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
@@ -15,6 +16,8 @@ from lightning_hacks.logs.table import NothingLogged, Table, TableBuilder
 
 # Rows converted at a time: few enough to stay in the processor's cache, and to spare the garbage collector.
 CHUNK = 512
+# A quote that is still open after this many lines is a stray one.
+MAX_QUOTED_LINES = 8 * CHUNK
 # How much of a file's start decides its format. A header of 1,000 long names fits.
 HEAD_CHARS = 2**17
 # A last cell with no line end is taken as half-written if it is this much shorter than every cell above it.
@@ -49,29 +52,47 @@ def read_text(path: Path) -> Table:
 
 def _read_csv(file: TextIO, head: list[str]) -> Table:
     start, delimiter = _find_header(head)
-    lines = islice(file, start, None)
-    names = [name.strip().lstrip("# ") for name in next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))]
+    split = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+    header = [name.strip().lstrip("# ") for name in next(split(islice(file, start, None)))]
+    names = [f"{name}.{place + 1}" if name and name in header[:place] else name for place, name in enumerate(header)]
     builder, number = TableBuilder("CSV"), start + 2
-    last = [""]
-    reader = csv.reader(_remember(lines, last), delimiter=delimiter, skipinitialspace=True)
-    chunk = list(islice(reader, CHUNK))
-    while chunk:
-        following = list(islice(reader, CHUNK))
-        if len(following) < CHUNK:  # The last row is judged beside the rows above it.
-            chunk, following = chunk + following, []
-            if not last[0].endswith("\n") and _trim_unfinished(chunk, len(names)):
+    for lines in _chunks(file):
+        columns: Any = _plain_columns(lines, delimiter, len(names))
+        if columns is None:
+            rows = list(split(["" if line[0] == "#" else line for line in lines]))
+            if not lines[-1].endswith("\n") and _trim_unfinished(rows, len(names)):
                 builder.table.notes.append(_UNFINISHED)
-        _add_rows(builder, names, chunk, number)
-        number, chunk = number + len(chunk), following
+            columns = _transpose(rows, len(names), number)
+        numbers = np.arange(number, number + len(lines))
+        for name, cells in zip(names, columns):
+            if name:
+                builder.add(name, numbers[: len(cells)], cells)
+        number += len(lines)
     return builder.finish()
 
 
-def _remember(lines: Iterator[str], last: list[str]) -> Iterator[str]:
-    """The lines, with comments blanked. The final one is left in `last`."""
-    line = "\n"
-    for line in lines:
-        yield "" if line[0] == "#" else line
-    last[0] = line
+def _chunks(file: TextIO) -> Iterator[list[str]]:
+    """Runs of lines that end outside quotes. A short last run joins the one before, so its last row has company."""
+    chunk = list(islice(file, CHUNK))
+    while chunk:
+        following = list(islice(file, CHUNK))
+        in_quotes = "".join(chunk).count('"') % 2 and len(chunk) < MAX_QUOTED_LINES
+        if following and (len(following) < CHUNK or in_quotes):
+            chunk += following
+        else:
+            yield chunk
+            chunk = following
+
+
+def _plain_columns(lines: list[str], delimiter: str, width: int) -> np.ndarray | None:
+    """The columns of whole lines with a number in every cell, which NumPy reads faster. Otherwise None."""
+    if not lines[0].strip() or not lines[-1].endswith("\n"):
+        return None
+    try:
+        numbers = np.loadtxt(lines, delimiter=delimiter, comments=None, ndmin=2)
+    except ValueError:
+        return None
+    return numbers.T.copy() if numbers.shape == (len(lines), width) else None
 
 
 def _find_header(head: list[str]) -> tuple[int, str]:
@@ -103,16 +124,12 @@ def _trim_unfinished(rows: list[list[str]], width: int) -> bool:
     return not rows[-1]
 
 
-def _add_rows(builder: TableBuilder, names: list[str], rows: list[list[str]], first: int) -> None:
-    if max(map(len, rows)) > len(names):
+def _transpose(rows: list[list[str]], width: int, first: int) -> Iterator[tuple[str, ...]]:
+    if max(map(len, rows)) > width:
         for number, row in enumerate(rows, first):
-            if "".join(row[len(names) :]).strip():
-                raise ValueError(f"line {number} has {len(row)} cells, and the header names {len(names)}")
-    numbers, seen = np.arange(first, first + len(rows)), set()
-    for place, (name, cells) in enumerate(zip(names, zip_longest(*rows, fillvalue="")), 1):
-        if name:
-            builder.add(f"{name}.{place}" if name in seen else name, numbers, cells)
-            seen.add(name)
+            if "".join(row[width:]).strip():
+                raise ValueError(f"line {number} has {len(row)} cells, and the header names {width}")
+    return zip_longest(*rows, fillvalue="")
 
 
 def _read_json_lines(file: TextIO) -> Table:
@@ -133,7 +150,7 @@ def _read_json_lines(file: TextIO) -> Table:
 
 
 def _parse_lines(lines: list[str]) -> list[Any]:
-    """One value for each line, None where it is not JSON. A whole chunk in one call is twice as fast."""
+    """One value for each line, None where it is not JSON. One call for the whole chunk is faster."""
     with suppress(ValueError):
         if len(records := json.loads(f"[{','.join(lines)}]")) == len(lines):
             return records
