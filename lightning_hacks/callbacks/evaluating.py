@@ -1,0 +1,74 @@
+"""The base of the callbacks that score the model on data of their own."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.findings import UsageError
+from lightning_hacks.measure.budget import FEWEST, Budget, check_budget
+from lightning_hacks.measure.evaluation import Evaluator
+from lightning_hacks.measure.sandbox import forked_rng
+from lightning_hacks.measure.sources import DEFAULT_BATCH, Source, check_data
+from lightning_hacks.run import Run
+
+
+class Evaluating(Observer):
+    """Offers a `look` after each validation or, in a fit that has none, after each window."""
+
+    def __init__(self, evaluator: Evaluator, budget: float, dirpath: str | os.PathLike[str] | None) -> None:
+        self.evaluator, self.budget = evaluator, check_budget(budget)
+        super().__init__(dirpath)
+
+    def reset(self) -> None:
+        self.evaluator.steps = ()
+        self._looks = 0
+        self._account = Budget(self.budget)
+        self._sources: dict[str, Source] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The Trainer's loaders need not pickle."""
+        return vars(self) | {"_sources": {}}
+
+    def look(self, run: Run) -> None:
+        """A moment during the fit at which all ranks can evaluate."""
+
+    def close_window(self, run: Run) -> None:
+        if not run.trainer.enable_validation and not run.alone:
+            self.look(run)
+
+    def after_eval(self, run: Run) -> None:
+        if run.trainer.state.fn == "fit":
+            self.look(run)
+
+    def _affordable(self, run: Run, sources: Mapping[str, Source]) -> int | None:
+        """The examples of each set that the budget has room for now, if any. Rank 0 decides."""
+        step_size = getattr(run.trainer.train_dataloader, "batch_size", None) or DEFAULT_BATCH
+        batch_size = self.evaluator.batch_size(sources.values(), self._account.most or FEWEST)
+        most = self._account.take(run.batches, step_size, sources.values(), batch_size, run.trainer.world_size)
+        most = run.gather(most)[0]
+        self._looks += most is not None
+        return most
+
+
+def offered(run: Run, name: str) -> Any:
+    """What `NAME_dataloader()` of the data module or the module returns, if either has that method."""
+    for owner in (run.trainer.datamodule, run.module):
+        if method := getattr(owner, f"{name}_dataloader", None):
+            try:
+                with forked_rng(run.module.device, seed=0):
+                    found = first_loader(method())
+                check_data(f"{name}_dataloader()", found)
+            except Exception as error:
+                raise UsageError(f"{name}_dataloader() failed: {type(error).__name__}: {error}") from error
+            return found
+    return None
+
+
+def first_loader(loaders: Any) -> Any:
+    """The first of several evaluation loaders."""
+    members = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
+    several = isinstance(members, list | tuple) and members and isinstance(members[0], DataLoader)
+    return members[0] if several else loaders

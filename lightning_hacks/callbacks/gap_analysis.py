@@ -1,0 +1,235 @@
+"""Human, train, train-dev, dev and test error, the gaps between them, and what to try next."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+from torchmetrics import Metric
+
+from lightning_hacks.callbacks.evaluating import Evaluating, first_loader, offered
+from lightning_hacks.findings import Finding, UsageError
+from lightning_hacks.measure.budget import Budget
+from lightning_hacks.measure.drift import fingerprint
+from lightning_hacks.measure.evaluation import MOST, Evaluator
+from lightning_hacks.measure.sandbox import forked_rng
+from lightning_hacks.measure.sources import Source, as_loader, check_data, check_size
+from lightning_hacks.rules import gaps, mismatch, slices
+from lightning_hacks.rules.human import best_baseline, check_baselines
+from lightning_hacks.rules.intervals import Level, spend
+from lightning_hacks.rules.slices import Score
+from lightning_hacks.run import Run
+
+_DETAILS = ("slices", "majority", "mismatch", "data_notes")
+
+
+class GapAnalysis(Evaluating):
+    """Says whether to work on bias, variance, data mismatch or the dev set.
+
+    Args:
+        human_level: The best known level, in the units of `metric`; without one, an error rate such as 0.01. Of a list
+            or dict of baselines, the best counts.
+        train_dev: A loader or data set of unseen examples from the training distribution. By default, what
+            `train_dev_dataloader()` of the data module or module returns, if there is such a method.
+        metric: A torchmetrics metric. By default, the error rate of a classifier and the loss of any other model.
+        predict: `predict(module, batch) -> (preds, target)`, for a model whose steps do not show them.
+        mode: Whether `metric` is better at its "min" or "max", if it does not say so itself.
+        human_assumed: Marks the human level as an assumption in the report.
+        human_size: The number of examples that the human level was measured on. Without it, the level counts as exact.
+        clean_train: The training set without augmentation. By default, what `clean_train_dataloader()` returns.
+        dev: The dev set. By default, the first validation loader.
+        slices: Functions by name, each from a batch to one value per example, such as a mask or a group.
+        train_size: The size of the fixed sample that training error is measured on.
+        budget: The share of the fit's work that looks during the fit may add. The final weights are always scored.
+        dirpath: The folder for the report.
+    """
+
+    rules = (*gaps.RULES.values(), mismatch.DEV_TEST_MISMATCH)
+
+    def __init__(
+        self,
+        human_level: float | list[float] | dict[str, float] | None = None,
+        train_dev: Any = None,
+        metric: Metric | None = None,
+        predict: Callable[[Any, Any], Any] | None = None,
+        *,
+        mode: Literal["min", "max"] | None = None,
+        human_assumed: bool = False,
+        human_size: int | None = None,
+        clean_train: Any = None,
+        dev: Any = None,
+        slices: dict[str, Callable[[Any], Any]] | None = None,
+        train_size: int = 5000,
+        budget: float = 0.05,
+        dirpath: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(Evaluator(metric, predict, mode, slices), budget, dirpath)
+        self.given = {"dev": dev, "train_dev": train_dev, "clean_train": clean_train}
+        for name, data in self.given.items():
+            check_data(name, data)
+        check_size("train_size", train_size)
+        check_size("human_size", 1 if human_size is None else human_size)
+        self.baselines = {} if human_level is None else check_baselines(human_level)
+        for level in self.baselines.values() if metric is None or human_size else ():
+            if not 0 <= level <= 1:
+                raise ValueError(f"human_level must be a rate from 0 to 1, such as 0.01 for 1%, not {level:g}.")
+        self.human_assumed, self.human_size, self.train_size = human_assumed, human_size, train_size
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"looks": self._looks}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._looks = state_dict["looks"]
+
+    def begin(self, run: Run) -> None:
+        self._account, self._sources, self.evaluator.steps = Budget(self.budget), {}, ()
+        self._prepare(run)
+
+    def look(self, run: Run) -> None:
+        """Bias and variance are faults of the finished model, so only a mismatch is announced this early."""
+        if most := self._affordable(run, self._prepare(run)):
+            scores = self.evaluator.scores(run, self._sources, most)
+            result = self._judge(run, _levels(scores), {"final": False}, spend(gaps.EARLY_TAIL, self._looks))
+            run.report(v for v in result.verdicts() if isinstance(v, Finding) and v.code == gaps.DATA_MISMATCH.code)
+
+    def finish(self, run: Run) -> None:
+        if run.trainer.reload_dataloaders_every_n_epochs:
+            self._sources = {}
+        scores = self.evaluator.scores(run, self._prepare(run), detail=True)
+        details = self._details(run, scores) | {"weights": run.gather(fingerprint(run.module))[0], "final": True}
+        run.report(self._judge(run, _levels(scores), details).verdicts())
+        run.report(mismatch.DEV_TEST_MISMATCH.skipped(gaps.NEEDS_TEST))
+
+    def after_eval(self, run: Run) -> None:
+        super().after_eval(run)
+        if run.stage == "test":
+            self._test(run)
+
+    def _test(self, run: Run) -> None:
+        """The fit's levels stand if the weights are the same. Otherwise the sets that are at hand are scored again."""
+        known, weights = run.record.gaps or {}, run.gather(fingerprint(run.module))[0]
+        same = math.isclose(known.get("weights") or math.nan, weights, rel_tol=1e-12)
+        limit = _on_all_ranks(run, run.trainer.limit_test_batches)
+        test = Source.of(first_loader(run.trainer.test_dataloaders), MOST, run.gather, limit)
+        sources = (self._sources or self._find_sources(run)) | {"test": test}
+        self._calibrate(run, sources)
+        same = same and known["metric"] == self.evaluator.scale.name
+        wanted = {name: each for name, each in sources.items() if not same or name in ("dev", "test")}
+        scores = self.evaluator.scores(run, wanted, detail=True)
+        levels = {name: Level(**each) for name, each in known["estimates"].items() if name != "human"} if same else {}
+        details = {key: known.get(key) for key in _DETAILS} if same else self._details(run, scores)
+        result = self._judge(run, levels | _levels(scores), details | {"weights": weights, "final": True})
+        # A finding stands when the sets behind it are out of reach.
+        run.report(each for each in result.verdicts() if each.code in result.gaps or "train" in result.levels)
+        dev = scores["dev"].features if "dev" in scores else None
+        run.report(mismatch.dev_test_mismatch(mismatch.separate(dev, scores["test"].features)))
+
+    def _prepare(self, run: Run) -> dict[str, Source]:
+        self._sources = self._sources or self._find_sources(run)
+        self._calibrate(run, self._sources)
+        return self._sources
+
+    def _calibrate(self, run: Run, sources: Mapping[str, Source]) -> None:
+        evaluator = self.evaluator
+        if not evaluator.steps:
+            evaluator.calibrate(run.module, sources.values())
+        human, scale = self._human(), evaluator.scale
+        if human and evaluator.guessing is not None and scale.sign * (human.value - evaluator.guessing) > 0:
+            raise UsageError(
+                f"human_level={human.value:g} is worse than guessing, whose {scale.name} is {evaluator.guessing:.2g}. "
+                f"Are accuracy and error mixed up? The level is in units of {scale.name}: try {1 - human.value:g}."
+            )
+
+    def _find_sources(self, run: Run) -> dict[str, Source]:
+        """Dev comes first, because its batch size is known to suit evaluation."""
+        trainer, fitting = run.trainer, run.trainer.state.fn == "fit"
+        found = dict(self.given)
+        for name in ("train_dev", "clean_train", *(() if fitting else ("train", "val"))):
+            with suppress(*(() if fitting else (UsageError,))):  # under `test`, the fit's sets may not be set up
+                found[name] = offered(run, name) if found.get(name) is None else found[name]
+        train = trainer.train_dataloader if fitting else found.get("train")
+        val = _validation_loader(run) if fitting else found.get("val")
+        sets = {
+            "dev": (found["dev"], val, MOST, trainer.limit_val_batches),
+            "train": (found["clean_train"], train, self.train_size, trainer.limit_train_batches),
+            "train_dev": (found["train_dev"], train if found["train_dev"] is not None else None, MOST, 1.0),
+        }
+        sources = {}
+        for name, (own, loader, most, limit) in sets.items():
+            if own is not None:
+                sources[name] = Source.of(as_loader(own, train if loader is None else loader), most, run.gather)
+            elif loader is not None and limit:
+                sources[name] = Source.of(loader, most, run.gather, _on_all_ranks(run, limit))
+        return sources
+
+    def _human(self) -> Level | None:
+        """Without a metric the human level is an error rate, which says nothing of a loss."""
+        if not self.baselines or (self.evaluator.metric is None and not self.evaluator.classifies):
+            return None
+        return Level(
+            best_baseline(self.baselines, higher_is_better=self.evaluator.higher_is_better)[1], self.human_size
+        )
+
+    def _details(self, run: Run, scores: Mapping[str, Score]) -> dict[str, Any]:
+        details: dict[str, Any] = {"slices": [], "majority": None, "mismatch": None}
+        if dev := scores.get("dev"):
+            details |= {"slices": slices.worst_first(dev), "majority": slices.majority_error(dev)}
+            unseen = scores.get("train_dev")  # not train itself, whose features differ by having been fitted
+            if unseen and (separation := mismatch.separate(unseen.features, dev.features)):
+                details["mismatch"] = {"auc": separation.auc, "examples": slices.least_alike(dev, separation)}
+        return details | {"data_notes": run.gather(self._data_notes(run, dev))[0]}
+
+    def _data_notes(self, run: Run, dev: Score | None) -> list[str]:
+        notes = []
+        for name, source in self._sources.items():
+            if source.is_augmented():
+                remedy = "clean_train" if name == "train" else name
+                notes.append(f"Augmentation inflates the {gaps.label(name)} error: pass a clean view as {remedy}.")
+            if source.indices is None:
+                notes.append(f"The {gaps.label(name)} set is a stream, so it is scored on its first examples.")
+        if 0 < run.trainer.fit_loop.epoch_loop.batch_progress.total.ready < run.trainer.num_training_batches < math.inf:
+            notes.append("The fit ended within its first epoch, so part of the train sample was never trained on.")
+        if self.evaluator.slices and dev and not dev.slices:
+            notes.append("The slices are left out, because the loss is not known example by example.")
+        return notes
+
+    def _judge(
+        self, run: Run, levels: dict[str, Level], details: dict[str, Any], tail: float = gaps.FINAL_TAIL
+    ) -> gaps.Gaps:
+        human = self._human()
+        result = gaps.judge(levels | ({"human": human} if human else {}), self.evaluator.scale, tail)
+        if self.baselines and not human:
+            reason = "human_level is an error rate, and this model is measured by its loss: pass a metric"
+            result.skipped[gaps.AVOIDABLE_BIAS.code] = reason
+            result.notes.append(f"Avoidable bias is unknown: {reason}.")
+        if human and len(self.baselines) > 1:
+            name, _ = best_baseline(self.baselines, higher_is_better=self.evaluator.higher_is_better)
+            result.notes.append(f"The human level is the best of {len(self.baselines)} baselines ({name}).")
+        if human and self.human_assumed:
+            result.notes.append("The human level is an assumption, not a measurement.")
+        result.notes += details.get("data_notes") or []
+        if gaps.DATA_MISMATCH.code not in result.verdict:
+            details = details | {"mismatch": None}
+        elif details.get("mismatch"):
+            result.notes.append(mismatch.whereabouts(**details["mismatch"]))
+        run.record.gaps = result.to_dict() | details | {"human_assumed": self.human_assumed, "step": run.step}
+        run.scalars({f"hacks/gaps/{name}": level.value for name, level in result.levels.items()})
+        return result
+
+
+def _levels(scores: Mapping[str, Score]) -> dict[str, Level]:
+    return {name: score.level for name, score in scores.items()}
+
+
+def _on_all_ranks(run: Run, limit: float) -> float:
+    return limit * run.trainer.world_size if isinstance(limit, int) else limit
+
+
+def _validation_loader(run: Run) -> Any:
+    """Lightning builds it late if the first epoch is not validated, and never if there is no `validation_step`."""
+    loaders, source = run.trainer.val_dataloaders, run.trainer.fit_loop.epoch_loop.val_loop._data_source
+    if loaders is None and run.trainer.limit_val_batches and source.is_defined():
+        with forked_rng(run.module.device, seed=0):
+            loaders = source.dataloader()
+    return first_loader(loaders)

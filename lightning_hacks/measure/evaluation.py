@@ -1,0 +1,246 @@
+"""Score the model on whole sets, outside Lightning's loops, with the same result on any number of ranks."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.data import extract_batch_size
+from torchmetrics import Metric
+
+from lightning_hacks import distributed
+from lightning_hacks.findings import Skip, UsageError
+from lightning_hacks.measure import features, metrics
+from lightning_hacks.measure.drift import STATISTICS
+from lightning_hacks.measure.reading import Outcome, Reading, from_pair, from_trace, read, sliced
+from lightning_hacks.measure.replay import Stage, enter_stage, replay, to_device
+from lightning_hacks.measure.sandbox import undisturbed
+from lightning_hacks.measure.sources import Source
+from lightning_hacks.rules.intervals import Level, Scale
+from lightning_hacks.rules.slices import Score
+from lightning_hacks.run import Run
+
+MOST = 100_000  # examples of one set; that bounds memory, and puts an error rate within 0.3 points
+BLOCKS = 16  # parts that a spread is estimated from; Student's t is then within a tenth of the normal
+SMALLEST_BATCH = 4  # batches are not cut below this to make blocks
+FEATURED = 2000  # examples of a set whose features are kept
+Predict = Callable[[Any, Any], Any]
+Slices = Mapping[str, Callable[[Any], Any]]
+_STEPS: tuple[Stage, ...] = ("val", "train", "test")
+
+
+class Evaluator:
+    """Measures `metric` or, without one, the error rate of a classifier and the loss of any other model."""
+
+    def __init__(
+        self, metric: Metric | None, predict: Predict | None, mode: str | None, slices: Slices | None = None
+    ) -> None:
+        if metric is not None and not isinstance(metric, Metric):
+            raise TypeError(f"metric must be one torchmetrics Metric, not {metric!r}.")
+        if predict is not None and not callable(predict):
+            raise TypeError(f"predict must be a function (module, batch) -> (preds, target), not {predict!r}.")
+        if slices is not None and not (isinstance(slices, Mapping) and all(map(callable, slices.values()))):
+            raise TypeError("slices must map names to functions, each from a batch to one value per example.")
+        if mode not in (None, "min", "max") or (mode and metric is None):
+            raise ValueError(f"mode is 'min' or 'max', and goes with a metric; got {mode!r}.")
+        if metric is not None and mode is None and metric.higher_is_better is None:
+            raise ValueError(f"{type(metric).__name__} does not say which way is better: pass mode='min' or 'max'.")
+        self.metric = None if metric is None else metrics.fresh(metric, "cpu")
+        self.predict, self.slices = predict, dict(slices or {})
+        self.higher_is_better = mode == "max" if mode else bool(metric is not None and metric.higher_is_better)
+        self.steps: tuple[Stage, ...] = ()
+        """The module's steps to try, in order. Empty until `calibrate` has succeeded."""
+        self.classifies = self.by_example = False
+        self.guessing: float | None = None
+        """The level of a classifier that answers uniformly at random."""
+
+    @property
+    def scale(self) -> Scale:
+        if self.metric is not None:
+            return Scale(type(self.metric).__name__, metrics.is_share(self.metric), self.higher_is_better)
+        return Scale() if self.classifies else Scale("mean squared error" if self.predict else "loss", percent=False)
+
+    def calibrate(self, module: Any, sources: Iterable[Source]) -> None:
+        """Try a batch of each set, to learn what to measure and to refuse wrong arguments before training is spent.
+
+        Every rank tries the same batches, so all come to the same end.
+        """
+        batches = [source.first() for source in sources]
+        with undisturbed(module, seed=0, all_ranks=True), torch.no_grad():
+            batches = [to_device(module, batch) for batch in batches]
+            with _blaming(self.predict is not None, "predict"):
+                steps, outcome = self._choose_steps(module, batches)
+            self.classifies, count = outcome.classifies, extract_batch_size(batches[0])
+            reading = read(outcome, 0, count, errors=self.classifies)
+            self.by_example = self.metric is None and len(reading.parts) == count
+            with _blaming(bool(self.slices), "slices"):
+                sliced(reading, self.slices, batches[0])
+            if self.metric is not None:
+                with _blaming(True, f"metric {self.scale.name}, given the model's predictions and targets,"):
+                    trial = metrics.fresh(self.metric, module.device)
+                    for _ in range(2):  # some metrics need two examples
+                        trial.update(*outcome.pair or ())
+                    metrics.value_of(trial)
+                self.guessing = metrics.of_guessing(self.metric, outcome)
+            else:
+                self.guessing = 1 - 1 / (outcome.task.classes or 2) if self.classifies and outcome.task else None
+        self.steps = steps
+
+    def _choose_steps(self, module: Any, batches: list[Any]) -> tuple[tuple[Stage, ...], Outcome]:
+        """Predictions compare whichever step made them. Losses compare only if one step made them all."""
+        usable: list[tuple[Stage, Outcome]] = []
+        reason = "no step gives predictions and targets, or a loss: pass predict"
+        for step in _STEPS:
+            try:
+                outcome = self._outcome(module, batches[0], step)
+                if outcome.classifies or (self.metric is not None and outcome.pair):
+                    return (step, *(other for other in _STEPS if other != step)), outcome
+                if self.metric is None and outcome.loss is not None:
+                    usable += [(step, outcome)] * all(self._outcome(module, each, step) for each in batches[1:])
+            except Skip as skip:
+                reason = str(skip)
+        if usable:
+            return (usable[0][0],), usable[0][1]
+        if self.predict is not None:
+            raise ValueError("its predictions and targets do not match in shape, so it needs a metric")
+        raise Skip(reason)
+
+    def _outcome(self, module: Any, batch: Any, step: Stage) -> Outcome:
+        if self.predict is None:
+            return from_trace(replay(module, batch, "val", step=step))
+        with ExitStack() as stack:
+            enter_stage(stack, module, "val")
+            return from_pair(self.predict(module, batch))
+
+    def _usable_outcome(self, module: Any, batch: Any) -> Outcome:
+        reason = "a batch gave no predictions and targets, or no loss"
+        for step in self.steps:
+            try:
+                outcome = self._outcome(module, batch, step)
+            except Skip as skip:
+                reason = str(skip)
+                continue
+            wanted = outcome.loss if self.metric is None else outcome.pair
+            if outcome.classifies if self.classifies else wanted is not None:
+                return outcome
+        raise Skip(reason)
+
+    def batch_size(self, sources: Iterable[Source], most: int) -> int:
+        """One size for all sets, since some losses depend on it: the first set's, cut to give enough blocks."""
+        first, *_ = sources = list(sources)
+        fewest = min(most, *(source.size for source in sources))
+        return min(first.batch_size, MOST if self.by_example else max(SMALLEST_BATCH, fewest // BLOCKS))
+
+    def scores(
+        self, run: Run, sources: Mapping[str, Source], most: int = MOST, *, detail: bool = False
+    ) -> dict[str, Score]:
+        """Score the first `most` examples of each set. `detail` adds features. All ranks call this together."""
+        batch_size = self.batch_size(sources.values(), most)
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), _statistics_of_rank_zero(run):
+            return {name: self._score(run, each, each.plan(most, batch_size), detail) for name, each in sources.items()}
+
+    def _score(self, run: Run, source: Source, plan: list[Any], detail: bool) -> Score:
+        replica, numbers, padding = _share(run, source, len(plan))
+        span = max(1, len(plan) // BLOCKS)
+        meter = None if self.metric is None else metrics.Meter(self.metric, run.module.device, span)
+        readings = []
+        with source.batches([plan[number] for number in (*numbers, *[0] * padding)]) as batches:
+            for position, batch in enumerate(batches):
+                if position >= len(numbers):
+                    self._read(run.module, batch, 0, None, None, False)
+                    continue
+                number = numbers[position]
+                indices = plan[number] if isinstance(plan[number], list) else None
+                featured = detail and number * (len(plan[0]) if indices else source.batch_size) < FEATURED
+                readings.append(self._read(run.module, batch, number, indices, meter, featured))
+        by_replica = dict(run.gather((replica, (readings, meter and meter.state())))).values()
+        readings = sorted((each for own, _ in by_replica for each in own), key=lambda reading: reading.number)
+        if not all(reading.finite for reading in readings):
+            raise Skip("the model's outputs are not finite")
+        size, parts = sum(each.count for each in readings), np.concatenate([each.parts for each in readings])
+        if meter is not None:
+            level, parts = meter.merged([state for _, state in by_replica], size)
+        else:
+            level = Level.ratio(parts[:, 0], parts[:, 1], size, share=self.classifies)
+        if not math.isfinite(level.value):
+            raise Skip(f"the {self.scale.name} is not finite")
+        return _detailed(Score(level, parts), readings)
+
+    def _read(
+        self, module: Any, batch: Any, number: int, indices: Any, meter: metrics.Meter | None, featured: bool
+    ) -> Reading:
+        with undisturbed(module, seed=number, all_ranks=True), ExitStack() as stack:
+            batch = to_device(module, batch)
+            found = stack.enter_context(features.last_input(module)) if featured else []
+            outcome = self._usable_outcome(module, batch)
+        count = len(indices) if indices else extract_batch_size(batch)
+        reading = read(outcome, number, count, errors=self.classifies)
+        if meter is not None and outcome.pair:
+            meter.update(outcome.pair, count)
+        rows = features.pooled(found, count)
+        answers, places = reading.examples or [{}] * count, indices or [None] * count
+        examples = [] if rows is None else [{"index": index} | answer for index, answer in zip(places, answers)]
+        return replace(reading, slices=sliced(reading, self.slices, batch), features=rows, examples=examples)
+
+
+def _share(run: Run, source: Source, batches: int) -> tuple[int, range, int]:
+    """This rank's place among the data-parallel replicas, the batches it takes, and the idle ones it must add."""
+    layout = run.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    replica, sharded = layout["rank"], distributed.is_sharded(run.module)
+    if source.indices is None:  # a stream may or may not split itself between ranks, so only one can be counted
+        if sharded:
+            raise Skip("a sharded model cannot be scored on a stream")
+        return replica, range(0 if replica else batches), 0
+    numbers = range(replica, batches, layout["num_replicas"])
+    return replica, numbers, max(run.gather(len(numbers))) - len(numbers) if sharded else 0
+
+
+def _detailed(score: Score, readings: list[Reading]) -> Score:
+    slices = defaultdict(list)
+    for reading in readings:
+        for name, parts in reading.slices.items():
+            slices[name].append(parts)
+    score.slices = {name: np.concatenate(parts) for name, parts in slices.items()}
+    if tables := [each.classes for each in readings if each.classes is not None]:
+        table = np.concatenate(tables)
+        table = table[np.argsort(table[:, 0], kind="stable")]
+        present, starts = np.unique(table[:, 0], return_index=True)
+        score.classes = {f"class {int(name)}": rows for name, rows in zip(present, np.split(table[:, 1:], starts[1:]))}
+    rows = [each.features for each in readings if each.features is not None]
+    if len({each.shape[1] for each in rows}) == 1:
+        score.features = np.concatenate(rows)
+        score.examples = [example for each in readings for example in each.examples]
+    return score
+
+
+@contextmanager
+def _statistics_of_rank_zero(run: Run) -> Iterator[None]:
+    """Between steps each rank has BatchNorm statistics of its own, and a checkpoint keeps those of rank 0."""
+    buffers = [each for name, each in run.module.named_buffers() if name.endswith(STATISTICS)]
+    own = [each.to("cpu", copy=True) for each in buffers] if run.trainer.world_size > 1 else []
+
+    def load(values: list[torch.Tensor]) -> None:
+        for buffer, value in zip(buffers, values):
+            buffer.data.copy_(value)
+
+    load(run.gather(own if run.trainer.is_global_zero else None)[0] if own else [])
+    try:
+        yield
+    finally:
+        load(own)
+
+
+@contextmanager
+def _blaming(given: bool, argument: str) -> Iterator[None]:
+    """A failure inside is the fault of that argument, if the user gave it."""
+    try:
+        yield
+    except Exception as error:
+        if not given or isinstance(error, Skip):
+            raise
+        raise UsageError(f"{argument} failed on a trial batch: {type(error).__name__}: {error}") from error

@@ -1,0 +1,167 @@
+"""What one batch says of a model: its errors or losses, by example where that can be had."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_hacks.findings import Skip
+from lightning_hacks.measure.task import Task, infer_task
+from lightning_hacks.measure.trace import Trace
+
+MOST_CLASSES = 1000  # with several labels an example, more classes than this are a vocabulary, and are not listed
+
+
+@dataclass
+class Outcome:
+    """What the model made of a batch. `pair` is the predictions and targets, as a torchmetrics metric takes them."""
+
+    task: Task | None
+    classifies: bool
+    pair: tuple[Any, ...] | None
+    loss: float | None = None
+    summed: bool = False
+
+
+@dataclass
+class Reading:
+    """`parts` has a row of (total, weight) for each example, or a single one for the batch."""
+
+    number: int
+    count: int
+    parts: np.ndarray
+    finite: bool = True
+    classes: np.ndarray | None = None
+    """Rows of (class, wrong, count)."""
+    slices: dict[str, np.ndarray] = field(default_factory=dict)
+    features: np.ndarray | None = None
+    examples: list[dict[str, Any]] = field(default_factory=list)
+
+
+def from_trace(trace: Trace) -> Outcome:
+    loss = _step_loss(trace)
+    sums = [call.value.item() for call in trace.losses if call.options.get("reduction") == "sum"]
+    summed = loss is not None and any(0 < total <= loss * (1 + 1e-3) for total in sums)
+    try:
+        task = infer_task(trace)
+    except Skip:
+        return Outcome(None, False, None, loss, summed)
+    rebuilds_input = task.kind == "binary" and task.sources <= trace.inputs
+    classifies = task.kind != "regression" and bool(task.sources) and not rebuilds_input
+    return Outcome(task, classifies, _pair(task) if task.sources else None, loss, summed)
+
+
+def _step_loss(trace: Trace) -> float | None:
+    """What the step returns or, failing that, logs as its loss."""
+    logged = [value for name, value in trace.logged.items() if "loss" in name.lower()]
+    for value in (trace.loss, *logged[:1], *(call.value.mean() for call in trace.losses[:1])):
+        if isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1):
+            return float(value)
+    return None
+
+
+def _pair(task: Task) -> tuple[Tensor, Tensor]:
+    """Probabilities, since torchmetrics takes a batch of logits that happen to lie in [0, 1] for probabilities."""
+    prediction, labels = task.prediction.to(torch.promote_types(task.prediction.dtype, torch.float32)), task.labels()
+    if task.kind == "regression":
+        return prediction, labels
+    if task.kind == "binary":
+        return prediction if task.loss == "binary_cross_entropy" else prediction.sigmoid(), labels
+    counted = task.counted()
+    if counted.all():
+        return prediction.softmax(1), labels
+    return prediction.softmax(1).movedim(1, -1)[counted], labels[counted]
+
+
+def from_pair(pair: Any) -> Outcome:
+    """The user's own predictions and targets. Whole-numbered targets make it a classifier."""
+    if not (isinstance(pair, tuple | list) and len(pair) == 2):
+        raise TypeError(f"predict must return (preds, target), not a {type(pair).__name__}")
+    preds, target = pair
+    if not (isinstance(preds, Tensor) and isinstance(target, Tensor)):
+        return Outcome(None, False, (preds, target))
+    task = _task_of(preds.detach(), target)
+    if task is None or task.kind != "regression":
+        return Outcome(task, task is not None, (preds, target))
+    return Outcome(task, False, (preds, target), F.mse_loss(task.prediction, task.target).item())
+
+
+def _task_of(preds: Tensor, target: Tensor) -> Task | None:
+    none: frozenset[str] = frozenset()
+    if preds.numel() != target.numel():
+        for scores in (preds, preds.movedim(-1, 1)) if preds.ndim > 1 and not target.is_floating_point() else ():
+            if scores[:, 0].shape == target.shape:
+                return Task("multiclass", scores, target, none, None)
+        return None
+    preds = preds.reshape(target.shape)
+    if not preds.is_floating_point():
+        return _Decided("multiclass", preds.long(), target.long(), none, None)
+    if target.is_floating_point() or target.max() > 1:
+        return Task("regression", preds.float(), target.float(), none, "mse_loss", whole=True)
+    probabilities = bool(((preds >= 0) & (preds <= 1)).all())
+    return Task("binary", preds, target, none, "binary_cross_entropy" if probabilities else None)
+
+
+class _Decided(Task):
+    """Predictions that are class indices already."""
+
+    @property
+    def classes(self) -> int:
+        return max(2, int(self.target.max()) + 1, int(self.prediction.max()) + 1)
+
+    def predicted(self) -> Tensor:
+        return self.prediction
+
+
+def read(outcome: Outcome, number: int, count: int, *, errors: bool) -> Reading:
+    """The batch's `errors`, or else its loss."""
+    task = outcome.task
+    if errors and task is not None:
+        return _errors(task, number, count)
+    if task is not None and task.whole and task.loss in ("mse_loss", "l1_loss") and len(task.prediction) == count:
+        losses = getattr(F, task.loss)(task.prediction.float(), task.target.float(), reduction="none")
+        parts = _by_row(losses.cpu().numpy(), np.ones(losses.shape), count)
+    elif outcome.loss is not None:
+        parts = np.array([[outcome.loss * (1 if outcome.summed else count), count]])
+    else:
+        return Reading(number, count, np.empty((0, 2)))
+    return Reading(number, count, parts, bool(np.isfinite(parts).all()))
+
+
+def _errors(task: Task, number: int, count: int) -> Reading:
+    labels, predicted, counted = (each.cpu().numpy() for each in (task.labels(), task.predicted(), task.counted()))
+    wrong = (labels != predicted) & counted
+    parts = _by_row(wrong, counted, count if len(labels) == count else 1)
+    reading = Reading(number, count, parts, not task.prediction.isnan().any())
+    if labels.size == count:
+        reading.classes = np.column_stack([labels[counted], wrong[counted], counted[counted]])
+        reading.examples = [{"label": int(a), "predicted": int(b)} for a, b in zip(labels.flat, predicted.flat)]
+    elif (task.classes or 0) <= MOST_CLASSES:
+        present, which, totals = np.unique(labels[counted], return_inverse=True, return_counts=True)
+        reading.classes = np.column_stack([present, np.bincount(which, wrong[counted]), totals])
+    return reading
+
+
+def _by_row(values: np.ndarray, weights: np.ndarray, rows: int) -> np.ndarray:
+    return np.column_stack([each.reshape(rows, -1).sum(1, dtype=float) for each in (values, weights)])
+
+
+def sliced(reading: Reading, slices: Mapping[str, Callable[[Any], Any]], batch: Any) -> dict[str, np.ndarray]:
+    """The reading's parts for each slice. A function that gives other values than True and False makes one of each."""
+    found = {}
+    for name, function in slices.items():
+        values = function(batch)
+        values = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+        if values.shape != (reading.count,):
+            raise ValueError(f"slice {name!r} gave shape {values.shape} for a batch of {reading.count} examples")
+        if len(reading.parts) != reading.count:
+            continue
+        if values.dtype == bool:
+            found[name] = reading.parts[values]
+        else:
+            found |= {f"{name}={value}": reading.parts[values == value] for value in np.unique(values)}
+    return found
