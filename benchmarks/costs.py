@@ -1,0 +1,145 @@
+"""The costs of `Hacks()` that `overhead.py` leaves out: slow steps, fixed cost, memory, scaling and start-up.
+
+    python -m benchmarks.costs [slow] [fixed] [memory] [scaling] [start]
+
+Each fit of `fixed`, `memory` and `scaling` has a fresh process, so that imports and peak memory count.
+"""
+
+import contextlib
+import io
+import logging
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import lightning as L
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from benchmarks import overhead
+from lightning_hacks import Hacks
+
+
+class Block(nn.Sequential):
+    def forward(self, x):
+        return x + 0.1 * super().forward(x)
+
+
+def tower(width, depth):
+    blocks = (Block(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()) for _ in range(depth))
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, width), *blocks, nn.Linear(width, 10))
+
+
+class Images(Dataset):
+    """Made on demand, so that the data set itself takes no memory."""
+
+    def __init__(self, size, seed=0):
+        self.size, self.seed = size, seed
+        self.patterns = torch.randn(10, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        noise = torch.randn(3, 16, 16, generator=torch.Generator().manual_seed(2 * index + self.seed))
+        return noise + 0.1 * self.patterns[index % 10], index % 10
+
+
+class Classifier(overhead.Classifier):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
+
+
+@contextlib.contextmanager
+def hushed():
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore")
+    logging.disable(logging.WARNING)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
+
+
+def one_fit(watched, width=64, depth=2, steps=200, size=20_000):
+    """CPU seconds, and the process's peak memory in MB."""
+    torch.manual_seed(0)
+    module = Classifier(tower(width, depth))
+    train, val = DataLoader(Images(size), 32, shuffle=True), DataLoader(Images(128, seed=1), 32)
+    with hushed(), tempfile.TemporaryDirectory() as folder:
+        began = time.process_time()
+        trainer = L.Trainer(
+            accelerator="cpu",
+            max_steps=steps,
+            val_check_interval=min(steps, 500),
+            check_val_every_n_epoch=None,
+            logger=TensorBoardLogger(folder),
+            callbacks=[Hacks()] if watched else [],
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(module, train, val)
+        return time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def pair(**options):
+    """A bare fit's and a watched fit's seconds and memory, each from a process of its own."""
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        return [pool.submit(one_fit, watched, **options).result() for watched in (False, True)]
+
+
+def slow():
+    def batch():
+        x = torch.randn(512, 3, 16, 16)
+        return x, x.flatten(1)[:, :10].argmax(1)
+
+    with hushed():
+        variants = {"bare": [], "bare again": [], "Hacks": [Hacks()]}
+        ratios = overhead.measure(lambda: tower(1024, 4), batch, 500, variants)
+    print("slow steps, 101 to 600:", ", ".join(f"{name} {ratio:.3f}x" for name, ratio in ratios.items()))
+
+
+def fixed():
+    for name, options in {"small": {}, "25M parameters": {"width": 2048, "depth": 6}}.items():
+        (bare, _), (watched, _) = pair(steps=100, **options)
+        print(f"100 steps, {name}: {watched - bare:.2f} s more, the time of {100 * (watched / bare - 1):.0f} steps")
+
+
+def memory():
+    (_, bare), (_, watched) = pair(width=2048, depth=24, steps=9)
+    print(f"peak memory, 100M parameters: {watched:.0f} MB against {bare:.0f} MB, {watched / bare:.3f}x")
+
+
+def scaling():
+    base = {"steps": 1000, "size": 40_000, "depth": 4}
+    for name in ("base", *base):
+        (bare, bare_peak), (watched, peak) = pair(**{key: n * (10 if key == name else 1) for key, n in base.items()})
+        print(f"{name}{'' if name == 'base' else ' x10'}: {watched - bare:+.2f} s, {peak - bare_peak:+.0f} MB")
+
+
+def start():
+    command = str(Path(sys.executable).with_name("lightning-hacks"))
+    for words in (
+        [sys.executable, "-c", "import lightning_hacks"],
+        [command, "--help"],
+        [command, "explain", "plateau"],
+    ):
+        seconds = []
+        for _ in range(5):
+            began = time.perf_counter()
+            subprocess.run(words, check=True, capture_output=True)
+            seconds.append(time.perf_counter() - began)
+        print(f"{' '.join(words[1:])}: {sorted(seconds)[2]:.2f} s")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (slow, fixed, memory, scaling, start)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
