@@ -66,3 +66,18 @@ def hidden() -> Iterator[None]:
         yield
     finally:
         dist.GroupMember.WORLD = world
+
+
+def gather_weights(model: nn.Module) -> dict[str, Any]:
+    """A sharded model's whole state, gathered a tensor at a time into rank 0's host memory. Empty on other ranks."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+
+
+def scatter_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+    """Load what `gather_weights` gave rank 0 into every rank's shards."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
+    set_model_state_dict(model, dict(weights) if dist.get_rank() == 0 else {}, options=options)

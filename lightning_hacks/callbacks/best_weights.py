@@ -1,0 +1,68 @@
+"""The weights that `EarlyStopping` keeps, and their dealings with Lightning's other callbacks."""
+
+from typing import Any
+
+from lightning_hacks import distributed
+from lightning_hacks.measure import weights
+from lightning_hacks.measure.weights import Weights
+
+
+class BestWeights:
+    """Up to two copies of the weights, on the host. Of a sharded model, rank 0 holds them and the others hold `{}`."""
+
+    def __init__(self, best: Weights | None = None, displaced: Weights | None = None) -> None:
+        self.best = best
+        self.displaced = displaced
+        """After a restore, the final weights: those that the optimizer's state belongs to."""
+        self._validated: Weights | None = None
+
+    def note_validated(self, trainer: Any) -> None:
+        """Call during validation. By the time that its result is known, averaged weights are swapped out again."""
+        self._validated = None
+        self._validated = weights.capture(trainer)
+
+    def settle(self, trainer: Any, *, is_best: bool) -> None:
+        if is_best:
+            self.best = weights.capture(trainer) if self._validated is None else self._validated
+        self._validated = None
+
+    def restore(self, trainer: Any) -> bool:
+        """Put the best weights in the model, and say whether that could be done."""
+        self._validated = None
+        if self.best is None:
+            return False
+        displaced = weights.capture(trainer)
+        if not weights.put_back(trainer, self.best):
+            return False
+        self.displaced = displaced
+        for callback in trainer.callbacks:  # `WeightAveraging` saves and validates its own copy, even after the fit
+            if (average := getattr(callback, "_average_model", None)) is not None:
+                weights.load(average.module, self.best)
+        return True
+
+    def resume(self, trainer: Any) -> None:
+        """Training goes on from a checkpoint. One that was saved after a restore must get its final weights back."""
+        if self.displaced is not None:
+            weights.put_back(trainer, self.displaced)
+            self.displaced = None
+        if self.best and not trainer.is_global_zero and distributed.is_sharded(trainer.lightning_module):
+            self.best = {}
+
+
+def save_last_checkpoints(trainer: Any) -> None:
+    """Write any `last.ckpt` that `ModelCheckpoint` would otherwise write after the restore."""
+    for saver in trainer.checkpoint_callbacks:
+        if getattr(saver, "save_last", None) and not saver._last_checkpoint_saved:
+            saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+
+
+def spare_checkpoints(trainer: Any) -> None:
+    """Keep callbacks that save on an exception from saving on the next one."""
+    for saver in trainer.checkpoint_callbacks:
+        saver.on_exception = lambda *args, saver=saver: delattr(saver, "on_exception")
+
+
+def unranked_best_path(trainer: Any) -> str | None:
+    """What `ckpt_path="best"` means when `ModelCheckpoint` monitors nothing: merely its latest file."""
+    saver = trainer.checkpoint_callback
+    return getattr(saver, "best_model_path", None) if getattr(saver, "monitor", "") is None else None
