@@ -41,7 +41,8 @@ class ChanceEstimate:
         """The exact level first. An estimated one is left out while the model is seen to use its input."""
         exact = [Chance(math.log(self.classes), 0.0, f"chance for {self.classes} classes")] if self.classes else []
         estimated = None if self.uses_input else self._estimated()
-        return [*exact, estimated] if estimated else exact
+        is_distinct = estimated and not (exact and estimated.value > (1 - SKILL) * exact[0].value)
+        return [*exact, estimated] if estimated and is_distinct else exact
 
     def rough(self) -> float | None:
         """What the best constant scores, however uncertain."""

@@ -39,6 +39,8 @@ class Context:
     """How many points make an epoch, if each epoch has the same batches in the same order."""
     stepped_per_epoch: bool = False
     """Whether the schedulers are known to be stepped once per epoch."""
+    has_ended: bool = False
+    """Whether this is the last look, so that there is no more to wait for."""
 
     def set_chance(self, chance: float) -> None:
         """A loss with a chance level is a cross-entropy or a distance, so it cannot be negative either."""

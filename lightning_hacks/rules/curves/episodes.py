@@ -8,8 +8,13 @@ from lightning_hacks.record import plain
 from lightning_hacks.rules.curves.context import Episode
 from lightning_hacks.rules.curves.summary import Curve
 
-BRIEF = 0.15  # of the run: a condition that ended and took less than this did the run no harm
+BRIEF = 0.12  # of the run: a condition that ended and took less than this did the run no harm
+BEYOND_NOISE = 4  # standard errors, since the level is tested at every look
 QUIET = 0.25  # of the run without a sign of a condition, before one that has no level to cross is over
+
+
+def _is_below(curve: Curve, level: float) -> bool:
+    return curve.level + BEYOND_NOISE * curve.level_error < level
 
 
 @dataclass
@@ -43,10 +48,9 @@ class Episodes:
             finding, before = each["finding"], dict(each["finding"])
             if finding["resolved_at"] is None and each["until"] < curve.now:
                 ends_below = each["ends_below"]
-                if curve.share(each["until"]) > QUIET if ends_below is None else curve.level < ends_below:
+                is_quiet = ends_below is None and curve.share(each["until"]) > QUIET
+                if is_quiet or (ends_below is not None and _is_below(curve, ends_below)):
                     finding["resolved_at"] = curve.now
-                elif ends_below is not None:
-                    each["until"] = curve.now
             length = each["earlier"] + each["until"] - each["since"]
             if finding["resolved_at"] is not None and length < BRIEF * (curve.now - curve.start):
                 finding["severity"] = "info"

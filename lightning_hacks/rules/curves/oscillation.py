@@ -24,6 +24,7 @@ OSCILLATION = Rule(
 MIN_POINTS = 48  # with fewer, white noise passes the tests below more than once in 10,000 looks
 WINDOW = 384  # points of one scale that are examined
 ZIGZAG, ZIGZAG_ERRORS = -0.5, 5  # correlation of neighbours, and its standard errors from white noise
+FEW_WAVES_SHARE = 0.7  # smoothed noise puts half of its variance in a few slow cycles by accident
 WAVE_SHARE = 0.5  # of the variance around the trend that one frequency must hold
 MIN_CYCLES = 4  # a wandering curve often shows two or three
 MIN_AMPLITUDE = 0.1  # of the level, from trough to crest
@@ -65,7 +66,8 @@ def _wave(rest: np.ndarray) -> Motion | None:
     power = np.abs(np.fft.rfft(rest)) ** 2
     cycles = int(power.argmax())
     near = power[cycles - 1 : cycles + 2]
-    if cycles < MIN_CYCLES or cycles > len(rest) / 2.9 or near.sum() < WAVE_SHARE * power.sum():
+    share = WAVE_SHARE if cycles > MIN_CYCLES + 1 else FEW_WAVES_SHARE
+    if cycles < MIN_CYCLES or cycles > len(rest) / 2.9 or near.sum() < share * power.sum():
         return None
     # A step or a kink puts its power at the lowest frequencies, and all of it in one part of the window.
     thirds = (rest[: len(rest) // 3 * 3].reshape(3, -1) ** 2).sum(1)

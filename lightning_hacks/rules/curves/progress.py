@@ -7,6 +7,7 @@ import numpy as np
 from lightning_hacks.findings import Finding, Rule
 from lightning_hacks.rules.curves import stats
 from lightning_hacks.rules.curves.context import Chance, Context, Episode
+from lightning_hacks.rules.curves.schedule import was_restarted
 from lightning_hacks.rules.curves.summary import FIRST, LAST, LOW, MEAN, RATE, Curve
 
 AT_CHANCE = Rule(
@@ -45,10 +46,12 @@ MIN_POINTS = 32  # fewer cannot tell a slope from noise
 FLAT = 0.015  # of the level per doubling of the run; real runs that still improve gain 2% or more
 SURE = 1.5  # standard errors by which the gain must stay under FLAT
 BLURRED = 0.015  # the largest standard error with which three doublings may be called flat on the estimate alone
+ELBOW = 3  # how much faster the curve fell just before a short flat stretch, for that to stand out from noise
 SIGNIFICANT = 3  # standard errors: a one-sided false-alarm rate near 0.5% with a dozen groups
 STEADY = 0.08  # a gain that is this share of the whole fall is progress, however small beside the level
 PLANNED_SHARE = 0.15  # of the planned run that must be flat before it counts as waste
-SLOW_START = 100  # steps that a healthy model may take to get going, up to half of the planned run
+SLOW_START = 100  # steps that a healthy model may take to get going, up to a third of the planned run
+UNPLANNED, UNPLANNED_START = 64, 512  # points to wait in a run of unknown length, if it has fallen and if not
 LONG = 5000  # steps that are waste in any plan, such as a max_epochs that is never meant to be reached
 NEAR_CHANCE = 0.02  # of chance; a loss this far below has begun to learn
 ROUGH = 0.25  # the largest relative error of an estimated chance level that is still of use
@@ -56,13 +59,14 @@ ROUND_CHANCES = [Chance(math.log(k), 0.0, f"chance for {k} classes") for k in (2
 NEAR_LN_K = 0.005  # of ln K: under a 2% chance of a match by accident, for a level anywhere from 0.1 to 10
 STALLED, CONVERGED = 0.75, 0.1  # shares of the first loss that are left; between them the curve cannot tell
 NOTHING = 0.01  # of the first loss
+OPENING = 0.25  # of the run so far
 AT_ONCE = 100  # steps, or 2% of the planned run if that is more
 DECAYED, WARMED = 0.5, 0.8  # shares of the highest learning rate so far
 
 
 def plateau(curve: Curve, context: Context, val: Curve | None = None) -> Episode | None:
     """`val` is the validation curve, turned so that lower is better."""
-    if not (found := _flat_stretch(curve, context, val)):
+    if not (found := _flat_stretch(curve, context, val)) or vanished_at(curve, context) is not None:
         return None
     since, fit = found
     share, fall = curve.share(since), curve.first - fit.level
@@ -80,17 +84,17 @@ def plateau(curve: Curve, context: Context, val: Curve | None = None) -> Episode
         state=state,
     )
     drop = min(2 * FLAT * curve.unit(fit.level), abs(fall) / 4)
-    return Episode(finding, since, fit.level - max(drop, 5 * _level_error(curve)))
+    return Episode(finding, since, fit.level - drop)
 
 
 def at_chance(curve: Curve, context: Context) -> Episode | None:
     """With no chance level given, ln K for a round K is recognised, on a much closer match."""
-    begin, rough = curve.bins.shape[1] // 4, curve.level
+    begin, rough = curve.bins.shape[1] // 8, curve.level
     levels, near = (context.chances, NEAR_CHANCE) if context.chance else (ROUND_CHANCES, NEAR_LN_K)
     levels = [each for each in levels if abs(rough - each.value) < each.value / 2 and each.error < ROUGH * each.value]
     if not levels or not _counts(curve, context, begin):
         return None
-    fit, late = _fit(curve, begin), _fit(curve, 2 * begin)
+    fit, late = _fit(curve, begin), _fit(curve, 4 * begin)
     if fit.gain > max(FLAT * fit.level, 2 * fit.error) or fit.error > 3 * near * fit.level:
         return None
     for chance, error, meaning in levels:
@@ -100,19 +104,25 @@ def at_chance(curve: Curve, context: Context) -> Episode | None:
             message = f"{context.name} has sat at {late.level:#.3g} since step {since}, and {about}{chance:#.3g} is {meaning}."
             evidence = {"since": since, "level": late.level, "chance": chance}
             finding = AT_CHANCE.finding(message, subject=context.name, step=curve.now, **evidence)
-            return Episode(finding, since, late.level - max(2 * NEAR_CHANCE * chance, 5 * _level_error(curve)))
+            return Episode(finding, since, late.level - 2 * NEAR_CHANCE * chance)
     return None
 
 
 def too_easy(curve: Curve, context: Context) -> Finding | None:
-    means, first = curve.bins[MEAN], curve.first
-    if curve.count < MIN_POINTS or first <= 0 or curve.level > NOTHING * first or curve.bins[LOW].min() < 0:
+    step = vanished_at(curve, context)
+    if step is None or curve.share(step) < 1 - OPENING:
         return None
-    step = int(curve.bins[FIRST, (means <= NOTHING * first).argmax()])
-    if step > max(AT_ONCE, 0.02 * (context.total_steps or 0)) or curve.share(step) < 0.5:
+    message = f"{context.name} fell from {curve.first:.3g} to under {NOTHING:.0%} of that by step {step}."
+    return TOO_EASY.finding(message, subject=context.name, step=curve.now, first=curve.first, reached_at=step)
+
+
+def vanished_at(curve: Curve, context: Context) -> int | None:
+    """The step at which the loss reached nothing, if that was at once and it is still there."""
+    nothing = NOTHING * min(curve.first, context.chance or math.inf)
+    if curve.count < MIN_POINTS or nothing <= 0 or curve.level > nothing or curve.bins[LOW].min() < 0:
         return None
-    message = f"{context.name} fell from {first:.3g} to under {NOTHING:.0%} of that by step {step}, and stayed there."
-    return TOO_EASY.finding(message, subject=context.name, step=curve.now, first=first, reached_at=step)
+    step = int(curve.bins[FIRST, (curve.bins[MEAN] <= nothing).argmax()])
+    return step if step <= max(AT_ONCE, 0.02 * (context.total_steps or 0)) else None
 
 
 def _flat_stretch(curve: Curve, context: Context, val: Curve | None) -> tuple[int, stats.Slope] | None:
@@ -124,7 +134,8 @@ def _flat_stretch(curve: Curve, context: Context, val: Curve | None) -> tuple[in
     late = _fit(curve, half)
     if late.gain - 2 * late.error > FLAT * curve.unit(late.level):
         return None
-    for begin in (eighth, quarter, half):
+    # The loss rises after each restart of a schedule, so only a stretch of several cycles says anything.
+    for begin in (eighth,) if was_restarted(curve.bins[RATE]) else (eighth, quarter, half):
         if not _counts(curve, context, begin):
             continue
         fit, held_out = _fit(curve, begin), _held_out_gain(val, curve.bins[FIRST, begin])
@@ -134,7 +145,9 @@ def _flat_stretch(curve: Curve, context: Context, val: Curve | None) -> tuple[in
             continue
         is_sure = fit.gain + SURE * fit.error <= FLAT * unit
         is_likely = fit.gain <= max(FLAT * unit, 1.5 * fit.error)
-        if is_sure or (is_likely and ((begin == eighth and fit.error < BLURRED * unit) or held_out < FLAT / 2)):
+        if begin == half and is_likely and fit.error < BLURRED * unit:
+            is_sure |= _fit(curve, quarter).gain > ELBOW * (FLAT * unit + fit.error)
+        if is_sure or (is_likely and ((begin == eighth and fit.error < BLURRED * unit) or held_out < FLAT)):
             return _onset(curve, begin, fit), fit
     return None
 
@@ -150,9 +163,7 @@ def _held_out_gain(val: Curve | None, since: float) -> float:
 
 def _counts(curve: Curve, context: Context, begin: int) -> bool:
     """Whether the stretch from this bin on is long enough, and run at a rate high enough, for progress to be due."""
-    length, planned = curve.now - curve.bins[FIRST, begin], context.total_steps
-    needed = min(max(PLANNED_SHARE * planned, min(SLOW_START, planned / 2)), LONG) if planned else 0
-    if curve.count < MIN_POINTS or length < needed:
+    if curve.count < MIN_POINTS or not _is_long(curve, context, curve.now - curve.bins[FIRST, begin]):
         return False
     rates = curve.bins[RATE]
     peak, third = np.fmax.reduce(rates), (len(rates) - begin) // 3 + 1
@@ -161,14 +172,16 @@ def _counts(curve: Curve, context: Context, begin: int) -> bool:
     return not (is_warming or is_spent)
 
 
+def _is_long(curve: Curve, context: Context, length: float) -> bool:
+    planned = curve.now - curve.start if context.has_ended else context.total_steps
+    if planned:
+        return length >= min(max(PLANNED_SHARE * planned, min(SLOW_START, planned / 3)), LONG)
+    has_fallen = curve.first - curve.level > (1 - STALLED) * abs(curve.first)
+    return curve.count >= (UNPLANNED if has_fallen else UNPLANNED_START)
+
+
 def _fit(curve: Curve, begin: int) -> stats.Slope:
     return stats.slope(curve.bins[LAST, begin:] - curve.start + 1, curve.bins[MEAN, begin:])
-
-
-def _level_error(curve: Curve) -> float:
-    """The standard error of `curve.level`."""
-    means = curve.bins[MEAN]
-    return stats.noise(means[len(means) // 2 :]) / math.sqrt(max(3, len(means) // 16))
 
 
 def _onset(curve: Curve, begin: int, fit: stats.Slope) -> int:
@@ -185,7 +198,7 @@ def _reading(curve: Curve, context: Context, fit: stats.Slope, since: int) -> tu
     """Stalled or converged, where the distance from the start or a cut in the learning rate tells."""
     start, rates = min(curve.first, context.chance or math.inf), curve.bins[RATE, curve.bins[FIRST] >= since]
     if start > 0 and fit.level > STALLED * start:
-        return "stalled", f"It has stalled, close to the {start:.3g} of a model that has learned nothing."
+        return "stalled", "It has stalled, having learned next to nothing."
     if start > 0 and 0 <= fit.level < CONVERGED * start:
         return "converged", f"It has converged, at {fit.level / start:.1%} of the {start:.3g} it began with."
     if rates[-len(rates) // 4] <= DECAYED * rates[0]:

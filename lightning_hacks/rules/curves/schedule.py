@@ -25,6 +25,7 @@ MIN_POINTS = 16
 DEAD = 0.01  # of the highest rate; step decays end here, but only after half of the run or more
 EARLY = 0.2  # of the run: the latest that a dead rate is blamed on the interval
 LATE = 0.6  # of the planned run: no warm-up takes longer, and one cycle peaks by half-way
+RESTART = 1.5  # a rise in the rate by this factor accounts for a rise in the loss
 MISFIT = 3  # times too long or short for its interval that a schedule must be, beyond ending a run early
 
 
@@ -68,6 +69,13 @@ def _still_warming(curve: Curve, context: Context, rates: np.ndarray, steps: np.
     )
     fix = PER_EPOCH if is_stairs else "End the warm-up within the first tenth of the run, and cap its factor at 1."
     return SCHEDULE.finding(message, subject="lr", step=curve.now, fix=fix, rate=rates[-1])
+
+
+def was_restarted(rates: np.ndarray) -> bool:
+    """Whether the rate fell and then rose again."""
+    fallen = np.flatnonzero(rates * RESTART < np.fmax.accumulate(rates))
+    since = rates[fallen[0] :] if len(fallen) else rates[:0]
+    return bool((since > RESTART * np.fmin.accumulate(since)).any())
 
 
 def misfit(scheduler: str, length: int, interval: str, steps: int, epochs: int) -> Finding | None:

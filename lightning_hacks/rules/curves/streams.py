@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_hacks.findings import Finding, Rule, Verdict
 from lightning_hacks.record import plain
-from lightning_hacks.rules.curves import instability, oscillation, overfitting, progress, schedule, values
+from lightning_hacks.rules.curves import divergence, oscillation, overfitting, progress, schedule, spikes, values
 from lightning_hacks.rules.curves.context import Context
 from lightning_hacks.rules.curves.episodes import Episodes
 from lightning_hacks.rules.curves.summary import FIRST, RATE, STEP, TAIL, VALUE, ZOOM, Curve
@@ -19,8 +19,8 @@ RULES = (
     progress.AT_CHANCE,
     progress.PLATEAU,
     progress.TOO_EASY,
-    instability.DIVERGENCE,
-    instability.LOSS_SPIKE,
+    divergence.DIVERGENCE,
+    spikes.LOSS_SPIKE,
     oscillation.OSCILLATION,
     schedule.SCHEDULE,
     overfitting.OVERFITTING,
@@ -29,8 +29,8 @@ _FEWEST_POINTS = {
     progress.AT_CHANCE: progress.MIN_POINTS,
     progress.PLATEAU: progress.MIN_POINTS,
     progress.TOO_EASY: progress.MIN_POINTS,
-    instability.DIVERGENCE: instability.MIN_POINTS,
-    instability.LOSS_SPIKE: 4 * instability.GROUP,
+    divergence.DIVERGENCE: divergence.MIN_POINTS,
+    spikes.LOSS_SPIKE: spikes.MIN_POINTS,
     oscillation.OSCILLATION: oscillation.MIN_POINTS,
     schedule.SCHEDULE: schedule.MIN_POINTS,
 }
@@ -63,7 +63,7 @@ class Stream:
     def ending(self) -> list[Verdict]:
         """The verdicts if the run ends here. The blocks are left as they are, so that it can be resumed."""
         ended = self._settled()
-        return (ended._look(True) if ended.curve.count > self.curve.count else []) + ended.checks()
+        return (ended._last_look() if ended.curve.count else []) + ended.checks()
 
     def chart(self) -> dict[str, Any]:
         curve = self._settled().curve
@@ -84,6 +84,9 @@ class Stream:
 
     def _look(self, is_due: bool) -> list[Verdict]:
         raise NotImplementedError
+
+    def _last_look(self) -> list[Verdict]:
+        return self._look(True)
 
     def _settled(self) -> "Stream":
         """This stream with a curve of its own that has no points pending."""
@@ -155,15 +158,15 @@ class Training(Stream):
 
     def _look(self, is_due: bool) -> list[Verdict]:
         curve, context, episodes = self.curve, self.context, self.episodes
-        if curve.count < instability.MIN_POINTS:
+        if curve.count < divergence.MIN_POINTS:
             return []
         # Between two looks of a long run, each scale is examined as often as half of its tail is new.
         scales = [k for k in range(len(curve.tails)) if is_due or curve.count % (ZOOM**k * TAIL // 2) == 0]
         waves = (oscillation.oscillation(curve, context, scale) for scale in scales)
-        found = [next(filter(None, waves), None), instability.divergence(curve, context)]
+        found = [next(filter(None, waves), None), divergence.divergence(curve, context)]
         verdicts: list[Verdict] = [episodes.note(each, curve.now) for each in found if each]
         # The jumps and the flat stretches of an unstable run are its aftermath, not further faults.
-        is_unstable = episodes.is_loud(instability.DIVERGENCE.code) or episodes.is_open(oscillation.OSCILLATION.code)
+        is_unstable = episodes.is_loud(divergence.DIVERGENCE.code) or episodes.is_open(oscillation.OSCILLATION.code)
         if not is_unstable:
             verdicts += self._spikes(scales)
         if not is_due:
@@ -172,20 +175,23 @@ class Training(Stream):
         if not context.adversarial:
             verdicts += self._once(progress.too_easy(curve, context))
             found = [progress.at_chance(curve, context)]
-            if not (is_unstable or progress.TOO_EASY.code in self.notes):
+            if not is_unstable:
                 found.append(progress.plateau(curve, context, self.val))
             verdicts += [episodes.note(each, curve.now) for each in found if each]
         return verdicts + episodes.review(curve)
+
+    def _last_look(self) -> list[Verdict]:
+        return replace(self, context=replace(self.context, has_ended=True))._look(True)
 
     def _spikes(self, scales: list[int]) -> list[Verdict]:
         """One finding names the first spike, and counts those that follow."""
         verdicts: list[Verdict] = []
         for scale in scales:
             seen = self.notes.get("spikes")
-            for spike in instability.spikes(self.curve, self.context, scale, seen["steps"][-1] if seen else -np.inf):
+            for spike in spikes.spikes(self.curve, self.context.name, scale, seen["steps"][-1] if seen else -np.inf):
                 seen = self.notes.setdefault("spikes", {"first": plain(vars(spike)), "count": 0, "steps": []})
                 seen["count"], seen["steps"] = seen["count"] + 1, [*seen["steps"][-9:], spike.step]
-                verdicts.append(instability.recurring(Finding(**seen["first"]), seen["count"], seen["steps"]))
+                verdicts.append(spikes.recurring(Finding(**seen["first"]), seen["count"], seen["steps"]))
         return verdicts
 
 

@@ -1,11 +1,12 @@
 """A curve of any length in bounded memory: the whole run in coarse bins, and its recent past at every scale."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from lightning_hacks.rules.curves.stats import median
+from lightning_hacks.rules.curves.stats import median, noise
 
 STEP, VALUE, LR, BATCH = range(4)
 """The rows of an array of points. An unknown learning rate or batch index is NaN."""
@@ -67,13 +68,19 @@ class Curve:
         return median(self.bins[MEAN, -max(3, self.bins.shape[1] // 16) :])
 
     @property
+    def level_error(self) -> float:
+        """The standard error of `level`."""
+        means = self.bins[MEAN]
+        return noise(means[-max(3, len(means) // 4) :]) / math.sqrt(max(3, len(means) // 16))
+
+    @property
     def size(self) -> float:
         """A positive yardstick for a loss that crosses zero, and so has no level to take a share of."""
-        return float(np.abs(self.opening[VALUE]).max() + np.ptp(self.bins[MEAN])) / 2 or 1.0
+        return float(np.abs(self.opening[VALUE]).max() + np.ptp(self.bins[MEAN])) / 4 or 1.0
 
     def unit(self, level: float) -> float:
         """What a change at this level is a share of."""
-        return level if self.bins[LOW].min() >= 0 else max(abs(level), self.size / 4)
+        return level if self.bins[LOW].min() >= 0 else max(abs(level), self.size / 2)
 
     def relative(self, values: np.ndarray) -> np.ndarray:
         """Values of this curve on a scale where a difference of 0.1 is about 10%, whatever the units."""

@@ -1,0 +1,103 @@
+"""A loss that jumps and comes back."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_hacks.findings import Finding, Rule
+from lightning_hacks.rules.curves import stats
+from lightning_hacks.rules.curves.schedule import RESTART
+from lightning_hacks.rules.curves.summary import HIGH, LAST, LOW, LR, MEAN, STEP, VALUE, Curve, batch_of, place
+
+LOSS_SPIKE = Rule(
+    code="loss-spike",
+    severity="warning",
+    detects="A jump in the training loss, far beyond the worst of its usual batch noise, from which it comes back.",
+    why="A corrupt batch or an unstable update throws the weights off, and the next one may not be survived.",
+    fix="Look at the batch of that step for corrupt samples. If it is sound, clip gradients, or lower the learning "
+    "rate or Adam's beta2.",
+    caveat="One rare, hard and valid batch looks the same. "
+    "So can the restart of a logged running mean. Spikes among the first 16 points are not seen.",
+)
+
+GROUP = 8  # points whose median is the baseline for the next ones
+MIN_POINTS = 4 * GROUP
+RECOVERY = 32  # points within which a spike is halfway back; a slower one shows at the next scale
+MIN_JUMP = 0.08  # of the level
+MIN_UNDONE = 0.01  # of the whole fall, so that jitter around nothing is no spike
+
+# Jumps are ratios, set against excursions: how far the highest point of a group is from its median.
+SPIKE = 9  # median excursions; the worst batch noise in real healthy runs reaches about 7
+RECORD, LINGERING_RECORD = 2.5, 1.5  # times the largest excursions so far; batch noise does not outlast its batch
+HEAVY_TAIL = 0.7  # of the ratio of the largest excursions to the median one, by which such a tail may go on
+MODEST, LONG_RECORD = math.log(1.3), 256  # a one-point jump under 30% needs this many points to be judged against
+# A jump that is all of these times the level, the first loss and the median excursion counts even if it is frequent.
+HUGE_JUMP, HUGE_PEAK, HUGE_SPIKE = math.log(20), 5, 5
+
+
+def spikes(curve: Curve, name: str, scale: int, after: float) -> list[Finding]:
+    """The spikes in one of the curve's tails that came later than the last one, at the step `after`."""
+    tail = curve.tails[scale]
+    tail = tail[:, tail.shape[1] % GROUP :]
+    if tail.shape[1] < MIN_POINTS:
+        return []
+    values, scaled = tail[VALUE], curve.relative(tail[VALUE])
+    groups = np.sort(scaled.reshape(-1, GROUP))
+    middles = groups[:, GROUP // 2]
+    jumps, typical, found = groups[2:, -1] - middles[1:-1], stats.median(groups[:, -1] - middles), []
+    for group in np.flatnonzero(jumps > max(MIN_JUMP, HUGE_SPIKE * typical)) + 2:
+        begin, jump = group * GROUP, jumps[group - 2]
+        at = begin + int(values[begin : begin + GROUP].argmax())
+        base, peak = stats.median(values[begin - GROUP : begin]), values[at]
+        is_back = values[at : at + RECOVERY].min() < (base + peak) / 2
+        is_restart = tail[LR, at] > RESTART * tail[LR, begin - 2 * GROUP : at].min()
+        if tail[STEP, at] <= after or is_restart or not is_back or peak - base < MIN_UNDONE * (curve.first - base):
+            continue
+        lingers = np.count_nonzero(scaled[at - 2 : at + 3] - middles[group - 1] > max(2 * typical, jump / 4)) >= 3
+        record = 0 if after > -math.inf else _record(curve, groups[: group - lingers], tail[STEP, begin - GROUP])
+        least = _least_spike(typical, _frequent(curve, groups), record, lingers)
+        is_huge = jump > HUGE_JUMP and peak > HUGE_PEAK * curve.first
+        if is_huge or (jump > least and (lingers or jump > MODEST or at >= LONG_RECORD)):
+            found.append(_spike(name, tail[:, at], base, is_exact=scale == 0))
+            after = tail[STEP, min(at + 2 * GROUP, len(values) - 1)]
+    return found
+
+
+def _least_spike(typical: float, frequent: float, record: float, lingers: bool) -> float:
+    if lingers:
+        return max(SPIKE * typical, LINGERING_RECORD * max(record, frequent))
+    tail = HEAVY_TAIL * frequent * min(SPIKE, frequent / typical) if typical else 0
+    return max(SPIKE * typical, RECORD * max(record, frequent), tail)
+
+
+def _frequent(curve: Curve, groups: np.ndarray) -> float:
+    """The fourth largest excursion either way, lately or in the whole run: what comes so often is noise."""
+    lately = groups[:, [0, GROUP // 2, -1]].T
+    return max(np.sort(np.diff(each, axis=0).max(0))[-4] for each in (lately, _spans(curve, math.inf)))
+
+
+def _record(curve: Curve, groups: np.ndarray, before: float) -> float:
+    """The largest excursion up to the step `before`, in `groups` or in the whole run."""
+    _, middle, high = _spans(curve, before)
+    lately = (groups[:, -1] - groups[:, GROUP // 2])[len(groups) // 8 :]
+    return max((high - middle).max(initial=0), lately.max())
+
+
+def _spans(curve: Curve, before: float) -> np.ndarray:
+    """The low, mean and high of each bin, leaving out the steep start of the run."""
+    bins = curve.bins
+    return curve.relative(bins[[LOW, MEAN, HIGH], bins.shape[1] // 16 : bins[LAST].searchsorted(before)])
+
+
+def _spike(name: str, point: np.ndarray, base: float, is_exact: bool) -> Finding:
+    step, peak = int(point[STEP]), point[VALUE]
+    batch, where = (batch_of(point), f"at {place(point)}") if is_exact else (None, f"around step {step}")
+    message = f"{name} jumped from {base:.4g} to {peak:.4g} {where}, and came back."
+    return LOSS_SPIKE.finding(message, subject=name, step=step, batch=batch, peak=peak, baseline=base)
+
+
+def recurring(first: Finding, count: int, latest: list[int]) -> Finding:
+    """The finding of the first spike, with word of those after it."""
+    more = f" It has spiked {count} times in all, last at step {latest[-1]}." if count > 1 else ""
+    return replace(first, message=first.message + more, evidence=first.evidence | {"count": count, "steps": latest})
