@@ -1,0 +1,104 @@
+"""The first batches as the model receives them, and a watch for NaN in all the others."""
+
+from contextlib import suppress
+from typing import Any
+
+from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.findings import Skip
+from lightning_hacks.measure.arrivals import add_arrivals, first_entries
+from lightning_hacks.measure.non_finite import HoleWatch, any_non_finite, first_hole
+from lightning_hacks.measure.summary import Row, summarise, summarise_entries
+from lightning_hacks.render import batches, terminal
+from lightning_hacks.rules.data import inputs
+from lightning_hacks.rules.data.non_finite import INPUT_NON_FINITE, Hole, judge_hole
+from lightning_hacks.run import Run
+
+SAMPLES = 64  # the inputs are judged at each probe until this many have been seen
+_TITLES = {"train": "First training batch", "val": "First validation batch"}
+
+
+class BatchInspector(Observer):
+    """Shows the first training and validation batches, and judges the values that enter the model.
+
+    Args:
+        dirpath: The folder for the report. By default, `hacks/` in the logger's folder.
+    """
+
+    rules = (*inputs.RULES, INPUT_NON_FINITE)
+
+    def reset(self) -> None:
+        self._tables: dict[str, list[Row]] = {}
+        self._arrivals: dict[str, inputs.Arrival] = {}
+        self._sampling = True
+        self._train, self._val = HoleWatch(), HoleWatch()
+        self._step = 0
+        self._losses: list[Any] = []
+        self._made: list[Hole] = []
+
+    def before_batch(self, run: Run) -> None:
+        self._step = run.step
+        if run.probing and self._sampling and run.batch is not None:
+            self._tabulate(run, "train")
+            self._sampling = False
+            with run.attempt(*inputs.RULES):
+                self._judge_inputs(run)
+
+    def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
+        self._train.add(batch, run.batch_idx, self._step)
+        if type(outputs) is dict:
+            self._losses.append(outputs.get("loss"))
+
+    def close_window(self, run: Run) -> None:
+        losses, made, self._losses, self._made = self._losses, self._made, [], []
+        if holes := self._train.holes() or made:
+            self._report(run, self._train, holes, "training", any_non_finite([*losses, *run.module.parameters()]))
+        elif self._tables.get("train"):
+            run.report(INPUT_NON_FINITE.passed())
+
+    def before_eval_batch(self, run: Run) -> None:
+        if run.stage != "test" and run.batch is not None:
+            self._tabulate(run, "val")
+        if run.stage != "sanity":
+            self._val.add(run.batch, run.batch_idx, run.step)
+
+    def after_eval(self, run: Run) -> None:
+        metrics = run.trainer.callback_metrics  # on every rank: reading them can be a collective
+        if holes := self._val.holes():
+            harmful = any_non_finite(metrics.values()) and not any_non_finite(run.module.parameters())
+            self._report(run, self._val, holes, "test" if run.stage == "test" else "validation", harmful)
+
+    def describe(self, run: Run) -> None:
+        if self._tables:
+            run.record.sections["batches"] = run.record.sections.get("batches", {}) | self._tables
+
+    def _tabulate(self, run: Run, split: str) -> None:
+        if split in self._tables:
+            return
+        labels, entering = None, []
+        with suppress(Skip):
+            entering = summarise_entries(run.trace().entries)
+            task = run.task()
+            labels = task.sources - run.trace().inputs if task.classes else frozenset()
+        self._tables[split] = summarise(run.batch, labels=labels) + entering
+        if not self.quiet and run.trainer.is_global_zero:
+            terminal.show(batches.table(self._tables[split], _TITLES[split]))
+
+    def _judge_inputs(self, run: Run) -> None:
+        trace = run.trace()
+        if not (entries := first_entries(trace)):
+            raise Skip("no dense tensor of the batch reaches a layer with weights")
+        for entry in entries:  # the batch can be finite until the step takes its log, or divides by a spread of zero
+            if entry.tensor.is_floating_point():
+                hole = first_hole(f"the input of {entry.layer}", entry.tensor, run.batch_idx, run.step)
+                self._made += [hole] if hole else []
+        add_arrivals(self._arrivals, trace)
+        arrivals = list(self._arrivals.values())
+        run.report(inputs.judge_inputs(arrivals))
+        self._sampling = run.batches < SAMPLES and any(len(each.values) < SAMPLES for each in arrivals)
+        if not self._sampling:
+            self._arrivals = {}
+
+    def _report(self, run: Run, watch: HoleWatch, holes: list[Hole], split: str, harmful: bool) -> None:
+        """A tensor is reported once, so that values which the step handles are not blamed for a later NaN."""
+        run.report(judge_hole(hole, split, harmful) for hole in holes)
+        watch.ignored.update(hole.name for hole in holes)
