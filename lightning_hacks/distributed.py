@@ -81,3 +81,12 @@ def scatter_weights(model: nn.Module, weights: dict[str, Any]) -> None:
 
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
     set_model_state_dict(model, dict(weights) if dist.get_rank() == 0 else {}, options=options)
+
+
+def rows(row: torch.Tensor) -> list[list[float]]:
+    """Every rank's `row` of numbers, in rank order: one small collective and one host read. `row` is on the device."""
+    if not is_active():
+        return [row.tolist()]
+    slots = [torch.empty_like(row) for _ in range(dist.get_world_size())]
+    dist.all_gather(slots, row)
+    return torch.stack(slots).tolist()

@@ -3,8 +3,8 @@
 from typing import Any
 
 from lightning_hacks import distributed
-from lightning_hacks.measure import weights
-from lightning_hacks.measure.weights import Weights
+from lightning_hacks.measure import model_state
+from lightning_hacks.measure.model_state import Weights
 
 
 class BestWeights:
@@ -19,11 +19,11 @@ class BestWeights:
     def note_validated(self, trainer: Any) -> None:
         """Call during validation. By the time that its result is known, averaged weights are swapped out again."""
         self._validated = None
-        self._validated = weights.capture(trainer)
+        self._validated = model_state.capture(trainer)
 
     def settle(self, trainer: Any, *, is_best: bool) -> None:
         if is_best:
-            self.best = weights.capture(trainer) if self._validated is None else self._validated
+            self.best = model_state.capture(trainer) if self._validated is None else self._validated
         self._validated = None
 
     def restore(self, trainer: Any) -> bool:
@@ -31,19 +31,19 @@ class BestWeights:
         self._validated = None
         if self.best is None:
             return False
-        displaced = weights.capture(trainer)
-        if not weights.put_back(trainer, self.best):
+        displaced = model_state.capture(trainer)
+        if not model_state.put_back(trainer, self.best):
             return False
         self.displaced = displaced
         for callback in trainer.callbacks:  # `WeightAveraging` saves and validates its own copy, even after the fit
             if (average := getattr(callback, "_average_model", None)) is not None:
-                weights.load(average.module, self.best)
+                model_state.load(average.module, self.best)
         return True
 
     def resume(self, trainer: Any) -> None:
         """Training goes on from a checkpoint. One that was saved after a restore must get its final weights back."""
         if self.displaced is not None:
-            weights.put_back(trainer, self.displaced)
+            model_state.put_back(trainer, self.displaced)
             self.displaced = None
         if self.best and not trainer.is_global_zero and distributed.is_sharded(trainer.lightning_module):
             self.best = {}

@@ -17,7 +17,7 @@ from lightning_hacks.callbacks.auto_patience import AutoPatience
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.callbacks.recorder import Recorder
 from lightning_hacks.findings import Finding, FindingError, unknown
-from lightning_hacks.measure import budget, weights
+from lightning_hacks.measure import allowance, model_state
 from lightning_hacks.render import terminal
 from lightning_hacks.rules import catalog, metric_names
 from lightning_hacks.rules.stopping import NON_FINITE_STOP, outcome
@@ -132,9 +132,11 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
     def begin(self, run: Run) -> None:
         trainer, self._training = run.trainer, not run.trainer.fast_dev_run
         self._kept.resume(trainer)
-        self._born_non_finite = weights.non_finite(run.module) if self.check_finite else []  # such as a mask of -inf
+        self._born_non_finite = (
+            model_state.non_finite(run.module) if self.check_finite else []
+        )  # such as a mask of -inf
         if self._auto.origin is None:
-            self._auto.origin = run.gather(budget.spent(trainer) | {"epochs": trainer.current_epoch})[0]
+            self._auto.origin = run.gather(allowance.spent(trainer) | {"epochs": trainer.current_epoch})[0]
         if (stop := self._seen["stop"]) and stop["settings"] == self._settings(trainer):
             trainer.should_stop = True  # resumed from the checkpoint of the stop itself
         else:
@@ -146,7 +148,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
 
     def close_window(self, run: Run) -> None:
         """This comes before every checkpoint, so non-finite weights are never written over good ones."""
-        suspects = weights.non_finite(run.module) if self.check_finite and self._training else []
+        suspects = model_state.non_finite(run.module) if self.check_finite and self._training else []
         mine = [name for name in suspects if name not in self._born_non_finite]
         drained, broken = zip(*run.gather((self._auto.drain(), mine)))
         self._auto.pool(list(drained))
@@ -190,7 +192,11 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         """With no model passed, Lightning loads its "best" checkpoint, which by default is only the latest."""
         if self._stand_in_for and self._stand_in_for == trainer.ckpt_path and self.restore_best:
             self._stand_in_for = None
-            if self._kept.best is not None and weights.put_back(trainer, self._kept.best) and trainer.is_global_zero:
+            if (
+                self._kept.best is not None
+                and model_state.put_back(trainer, self._kept.best)
+                and trainer.is_global_zero
+            ):
                 terminal.say(f"Using the weights with the best {self.monitor}, not those of the latest checkpoint.")
 
     on_predict_start = on_test_start
@@ -228,7 +234,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             return
         logged = trainer.callback_metrics.get(self.monitor)
         fresh = self.monitor in trainer._results.metrics(False)["callback"]
-        mine = (None if logged is None else logged.squeeze().cpu(), fresh, self._auto.drain(), budget.spent(trainer))
+        mine = (None if logged is None else logged.squeeze().cpu(), fresh, self._auto.drain(), allowance.spent(trainer))
         values, is_fresh, drained, spent = zip(*distributed.exchange(mine, trainer.strategy.root_device))
         self._auto.pool(list(drained))
         if any(is_fresh):
@@ -265,7 +271,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             run.record.best = self._seen["best"]
             run.record.sections.setdefault("stopping", {})
 
-    def _judge(self, trainer: Any, current: torch.Tensor, spent: budget.Amounts) -> tuple[str, str] | None:
+    def _judge(self, trainer: Any, current: torch.Tensor, spent: allowance.Amounts) -> tuple[str, str] | None:
         """The name of Lightning's reason to stop and the words for it, or None to go on."""
         better, value = self.monitor_op, float(current)
         gained = bool(better(current - self.min_delta, self.best_score))
@@ -286,7 +292,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
 
     def _may_stop(self, trainer: Any) -> bool:
         """Lightning would remember a request that comes too early, and honour it though the run has recovered."""
-        epochs, steps = budget.spent(trainer)["epochs"], trainer.global_step
+        epochs, steps = allowance.spent(trainer)["epochs"], trainer.global_step
         long_enough = epochs >= (trainer.min_epochs or 0) and steps >= (trainer.min_steps or 0)
         warm = not self.warmup or self._seen["checks"] > self.warmup
         return self._training and long_enough and warm and not self._seen["stop"]
@@ -299,7 +305,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
 
     def _stop(self, run: Run, reason: str, why: str) -> None:
         trainer = run.trainer
-        left = budget.left_over_spent(budget.limits(trainer), budget.spent(trainer))
+        left = allowance.left_over_spent(allowance.limits(trainer), allowance.spent(trainer))
         saved = None if math.isinf(left) or reason == "NON_FINITE_METRIC" else left / (1 + left)
         place = {"epoch": trainer.current_epoch, "settings": self._settings(trainer)}
         self._seen["stop"] = {"why": why, "saved": saved, "failed": reason == "NON_FINITE_METRIC", **place}

@@ -1,8 +1,15 @@
 """What the two callbacks that act on a run have to report."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
-from lightning_hacks.findings import Rule
+from lightning_hacks.findings import Finding, Rule
+
+START_STEPS = 8  # updates that set the starting level; until then only non-finite steps are skipped
+RECENT_STEPS = 100  # a steady run passes its largest of these once in 100 steps, and ten times that hardly ever
 
 NON_FINITE_STOP = Rule(
     code="non-finite-stop",
@@ -45,3 +52,54 @@ def outcome(stop: dict[str, Any] | None, best: dict[str, Any] | None, checks: in
         "checks": checks,
         "restored": restored,
     }
+
+
+@dataclass
+class StepHistory:
+    """The sizes of the losses and gradients of one optimizer's accepted updates: the first few, and the latest."""
+
+    start: dict[str, list[float]] = field(default_factory=lambda: {"loss": [], "gradient norm": []})
+    recent: dict[str, list[float]] = field(default_factory=lambda: {"loss": [], "gradient norm": []})
+    trainable: int = 0
+
+    def judge(
+        self,
+        losses: Sequence[float],
+        norms: Sequence[float],
+        factor: float | None,
+        *,
+        trainable: int = 0,
+        may_overflow: bool = False,
+    ) -> Finding | None:
+        """Why to skip an update, given each rank's loss and gradient norm. An accepted one joins the history."""
+        if trainable > self.trainable:  # newly unfrozen layers add their gradients to the norm
+            self.trainable, self.start["gradient norm"], self.recent["gradient norm"] = trainable, [], []
+        sizes = {"loss": losses, "gradient norm": norms}
+        if may_overflow and not math.isfinite(sum(norms)):
+            del sizes["gradient norm"]
+        for name, values in sizes.items():
+            if ranks := [rank for rank, value in enumerate(values) if self._is_bad(name, value, factor)]:
+                return self._finding(name, values, ranks)
+        for name, values in sizes.items():
+            if size := max(values):  # zero means that the step had none
+                self.recent[name].append(size)
+                del self.recent[name][:-RECENT_STEPS]
+                if len(self.start[name]) < START_STEPS:
+                    self.start[name].append(size)
+        return None
+
+    def _is_bad(self, name: str, value: float, factor: float | None) -> bool:
+        """A spike must also pass the starting level: a converged run meets hard batches that dwarf its recent ones."""
+        if not math.isfinite(value):
+            return True
+        start, recent = self.start[name], self.recent[name]
+        if factor is None or len(start) < START_STEPS or value <= factor * recent[-1]:
+            return False
+        return value > max(factor * max(recent), median(start))
+
+    def _finding(self, name: str, values: Sequence[float], ranks: list[int]) -> Finding:
+        value, rank = values[ranks[0]], None if len(ranks) == len(values) else ranks[0]
+        words = f"the {name} was {value:.3g}" + ("" if rank is None else f" on rank {rank}")
+        if math.isfinite(value):
+            words += f", against at most {max(self.recent[name]):.3g} in the last {len(self.recent[name])} updates"
+        return BAD_STEP.finding(words, rank=rank, ranks=ranks, value=value)
