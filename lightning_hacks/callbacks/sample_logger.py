@@ -1,0 +1,209 @@
+"""Inputs and outputs to look at, in TensorBoard and in the report."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.findings import Skip, UsageError, unknown
+from lightning_hacks.measure.samples.fixed_set import MOST_BATCHES, FixedSet
+from lightning_hacks.measure.samples.forms import Hints, Job, Kind
+from lightning_hacks.measure.samples.generated import generated, real_like
+from lightning_hacks.measure.samples.reading import Reading, read
+from lightning_hacks.render import tensorboard
+from lightning_hacks.render.samples.album import Album, View
+from lightning_hacks.rules.variety import COLLAPSED_OUTPUTS, VarietyWatch
+from lightning_hacks.run import Run
+
+SOONEST = 32  # steps between looks; one costs about as much as three steps of a large model
+MOST = 32  # samples in a view
+_SPLITS = {"train": "training", "val": "validation", "test": "test"}
+
+
+class SampleLogger(Observer):
+    """Shows what the model receives and what it makes of it. The view is guessed from the tensors and the loss.
+
+    It looks at the first validation, again whenever the run has doubled in length, and at the final weights.
+
+    Args:
+        dirpath: The folder for the report.
+        class_names: A name for each class. By default the dataset's `classes`, or else the numbers.
+        decode: Turns a list of token ids into text, as a tokenizer's `decode` does.
+        generate: Takes the module and returns new samples: a tensor with one in each row, or a list of strings.
+        sample_rate: Makes signals audible, at this many values a second.
+        count: The number of samples in a view.
+        inputs: What the inputs are, in place of the guess.
+        input_key: The key, index or attribute of the batch that holds the input. By default the largest input.
+        task: What to make of targets and predictions, in place of the guess. "none" shows the inputs alone.
+        layout: Where an image's channels are, in place of the guess.
+        image_shape: The shape of one image, for a batch that holds images flat.
+        bgr: Whether the colour channels run blue, green, red.
+        value_range: The values to show as black and white, in place of the guess.
+    """
+
+    rules = (COLLAPSED_OUTPUTS,)
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        *,
+        class_names: Sequence[str] | None = None,
+        decode: Callable[[list[int]], str] | None = None,
+        generate: Callable[[Any], Any] | None = None,
+        sample_rate: int | None = None,
+        count: int = 10,
+        inputs: Kind | None = None,
+        input_key: int | str | None = None,
+        task: Job | None = None,
+        layout: Literal["CHW", "HWC"] | None = None,
+        image_shape: Sequence[int] | None = None,
+        bgr: bool = False,
+        value_range: tuple[float, float] | None = None,
+    ) -> None:
+        if isinstance(class_names, str | dict):
+            raise TypeError(f"class_names must be a list in the order of the classes, not {class_names!r:.60}")
+        names = None if class_names is None else [str(name) for name in class_names]
+        self.hints = Hints(
+            inputs, input_key, task, layout, image_shape, bgr, value_range, names, decode, sample_rate, count
+        )
+        self.generate = generate
+        _check_arguments(self.hints, generate)
+        super().__init__(dirpath)
+
+    def reset(self) -> None:
+        self._album = Album(self.hints)
+        self._fixed: FixedSet | None = None
+        self._collecting = self._has_pictures = False
+        self._looked_at: int | None = None
+        self._problem: str | None = None
+        self._made: np.ndarray | None = None
+        self._real: list[np.ndarray] = []
+        self._variety = VarietyWatch()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.reset()
+        super().setup(trainer, pl_module, stage)
+
+    def before_batch(self, run: Run) -> None:
+        if run.batches > MOST_BATCHES:
+            return
+        if run.batches == 1:
+            self._first_look(run)
+        if self._made is not None and (real := real_like(self._made, run.batch)) is not None:
+            self._real.append(real)
+        if run.trainer.is_global_zero and (run.batches == 1 or not run.trainer.enable_validation):
+            self._fixed = self._fixed or FixedSet("train")
+            with self._excused(run):
+                self._fixed.offer(run.batch, run.batches - 1)
+
+    def close_window(self, run: Run) -> None:
+        """Without validation, what there is to see over time is on training data, and is worth rarer looks."""
+        worthwhile = self.generate or self._has_pictures
+        if worthwhile and not run.alone and not run.trainer.enable_validation and run.batches >= SOONEST:
+            self._look_if_due(run, growth=2 if self.generate else 4)
+
+    def before_eval_batch(self, run: Run) -> None:
+        if run.stage == "sanity" or run.dataloader_idx or not run.trainer.is_global_zero:
+            return
+        if self._fixed is None or self._fixed.stage == "train":
+            if run.trainer.state.fn != "fit" and "samples" in run.record.sections:
+                return  # a later test adds to the fit's report, and leaves its samples
+            totals = run.trainer.num_test_batches if run.stage == "test" else run.trainer.num_val_batches
+            self._fixed, self._collecting = FixedSet(run.stage, totals[0]), True
+        if self._collecting:
+            with self._excused(run):
+                self._fixed.offer(run.batch, run.batch_idx)
+
+    def after_eval(self, run: Run) -> None:
+        self._look_if_due(run, growth=2)
+        self._collecting = False
+
+    def finish(self, run: Run) -> None:
+        self._look(run, last=True)
+        self._fixed, self._real = None, []
+
+    def describe(self, run: Run) -> None:
+        if self._album.views() or self._problem:
+            run.record.sections["samples"] = {"views": self._album.views(), "problem": self._problem}
+
+    def _first_look(self, run: Run) -> None:
+        """Wrong arguments surface here, on all ranks and before any time is spent on training."""
+        with self._excused(run):
+            reading = read(run.trace(), self.hints)
+            self._album.hints = replace(self.hints, class_names=_class_names(run, reading, self.hints))
+            self._has_pictures = reading.form.kind in ("image", "signal") or self.hints.decode is not None
+            self._show(run, self._album.add_inputs(reading, "training"))
+        with run.attempt(COLLAPSED_OUTPUTS):
+            if self.generate is None:
+                raise Skip("SampleLogger was given no generate")
+            self._made = generated(run.module, self.generate)
+            self._show(run, self._album.add_generated(self._made, real_like(self._made, run.batch), run.step))
+
+    def _look_if_due(self, run: Run, growth: int) -> None:
+        if self._looked_at is None or run.step >= max(growth * self._looked_at, self._looked_at + SOONEST):
+            self._looked_at = run.step
+            self._look(run)
+
+    def _look(self, run: Run, *, last: bool = False) -> None:
+        if self._fixed is not None:
+            with self._excused(run):
+                self._show(run, self._outputs(run, self._fixed))
+        if self.generate is not None:
+            with run.attempt(COLLAPSED_OUTPUTS):
+                made = generated(run.module, self.generate)
+                real = np.concatenate(self._real) if self._real and self._real[0].shape[1:] == made.shape[1:] else None
+                run.report(self._variety.judge(made, real, run.step, last=last))
+                self._show(run, self._album.add_generated(made, real, run.step))
+
+    def _outputs(self, run: Run, fixed: FixedSet) -> list[View]:
+        reading, split = fixed.read(run.module, self.hints), _SPLITS[fixed.stage]
+        if reading.job == "classification" and reading.form.kind in ("image", "signal"):
+            shown, worst = self._album.choose(reading)
+            fixed.add_saliency(run.module, reading, shown + worst, self.hints)
+        inputs = self._album.add_inputs(reading, split) if self._collecting else []
+        return inputs + self._album.add_outputs(reading, split, run.step)
+
+    def _show(self, run: Run, views: list[View]) -> None:
+        if views and (writer := run.tensorboard) is not None:
+            tensorboard.write_views(writer, views, run.step)
+
+    @contextmanager
+    def _excused(self, run: Run) -> Iterator[None]:
+        """No rule stands for the views, so why one is missing goes into their own section."""
+        try:
+            yield
+        except Exception as error:
+            self._problem = str(error) if isinstance(error, Skip) else f"{type(error).__name__}: {error}"
+            run.absorb(error, ())
+
+
+def _class_names(run: Run, reading: Reading, hints: Hints) -> Sequence[str] | None:
+    if hints.class_names is not None:
+        if len(hints.class_names) < reading.classes:
+            raise UsageError(f"class_names has {len(hints.class_names)} names for {reading.classes} classes.")
+        return hints.class_names
+    dataset = getattr(run.trainer.train_dataloader, "dataset", None)
+    names = getattr(getattr(dataset, "dataset", dataset), "classes", None)  # through a Subset
+    return [str(name) for name in names] if isinstance(names, list | tuple) and len(names) == reading.classes else None
+
+
+def _check_arguments(hints: Hints, generate: Any) -> None:
+    for name, valid in (("inputs", get_args(Kind)), ("task", get_args(Job)), ("layout", ("CHW", "HWC"))):
+        if (value := getattr(hints, name)) not in (None, *valid):
+            raise ValueError(unknown(name, str(value), valid))
+    for name, function in (("decode", hints.decode), ("generate", generate)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, not {function!r:.60}")
+    if not (isinstance(hints.count, int) and 1 <= hints.count <= MOST):
+        raise ValueError(f"count must be a whole number from 1 to {MOST}, not {hints.count!r}")
+    if hints.sample_rate is not None and not (isinstance(hints.sample_rate, int) and hints.sample_rate > 0):
+        raise ValueError(f"sample_rate must be a positive whole number of Hz, not {hints.sample_rate!r}")
+    if (span := hints.value_range) is not None and not (len(span) == 2 and -math.inf < span[0] < span[1] < math.inf):
+        raise ValueError(f"value_range must be (low, high), not {span!r}")
+    if (shape := hints.image_shape) is not None and not (len(shape) in (2, 3) and min(shape) > 0):
+        raise ValueError(f"image_shape must be (height, width), with the channels before or after, not {shape!r}")

@@ -1,0 +1,105 @@
+"""Lay a chart out in percent of its plot area, for the page to draw as SVG and for TensorBoard as a picture.
+
+A chart is plain JSON: `series`, and perhaps a `title`, the label `x`, a `y_range` and `log`. A series has a `style`
+(line, dashes or dots), a `tone`, `y`, and perhaps `x` and a `name`. A value of None leaves a gap.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+MARGIN = 0.04  # of the range, left free at each end
+
+
+def number(value: Any) -> str:
+    """Three significant digits, or all of a whole number, or a dash for a missing one."""
+    if not isinstance(value, int | float | np.number):
+        return "\N{EN DASH}"
+    if 1000 <= abs(value) < 1e7 or isinstance(value, int):
+        return f"{value:,.0f}"
+    return f"{value + 0:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+
+
+def series(style: str, tone: str, x: np.ndarray | None, y: np.ndarray, name: str = "") -> dict[str, Any]:
+    """Values are rounded to what a screen can show, which keeps the record small."""
+
+    def rounded(values: np.ndarray) -> list[float]:
+        finite = values[np.isfinite(values)].astype(np.float64)
+        width = float(np.ptp(finite) or abs(finite).max() or 1) if finite.size else 1.0
+        return values.astype(np.float64).round(3 - math.floor(math.log10(width))).tolist()
+
+    return {"style": style, "tone": tone, "name": name, "x": None if x is None else rounded(x), "y": rounded(y)}
+
+
+@dataclass
+class Axis:
+    low: float
+    high: float
+    log: bool = False
+
+    @classmethod
+    def around(cls, values: np.ndarray, *, log: bool = False, margin: float = MARGIN) -> "Axis":
+        values = values[np.isfinite(values) & (values > 0 if log else True)].clip(-1e300, 1e300)
+        values = np.log10(values) if log else values
+        low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
+        room = (
+            margin * (high - low) if high - low > 1e-12 * abs(high) + 1e-300 else abs(high) / 2 + (abs(high) < 1e-300)
+        )
+        return cls(low - room, high + room, log)
+
+    def place(self, values: Any) -> Any:
+        """From 0 at the low end to 100 at the high end. What lies outside is held just beyond them."""
+        with np.errstate(all="ignore"):
+            values = np.log10(np.maximum(values, 1e-300)) if self.log else np.asarray(values, float)
+            return ((values - self.low) / (self.high - self.low) * 100).clip(-5, 105).round(2)
+
+    def ticks(self, about: int = 4) -> list[tuple[float, str]]:
+        """The places and labels of some round values."""
+        if self.log:
+            powers = range(math.floor(self.low), math.ceil(self.high) + 1, math.ceil((self.high - self.low) / 5))
+            values = [
+                factor * 10.0**power for power in powers for factor in ((1, 3) if self.high - self.low < 3 else (1,))
+            ]
+            labels = map(number, values)
+        else:
+            rough = (self.high - self.low) / (about + 1)
+            power = math.floor(math.log10(rough))
+            gap = next(factor * 10.0**power for factor in (1, 2, 5, 10) if factor * 10.0**power >= rough)
+            values = [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+            labels = map(number if len(set(map(number, values))) == len(values) else "{:.8g}".format, values)
+        return [(place, label) for place, label in zip(self.place(values).tolist(), labels) if 0 <= place <= 100]
+
+
+@dataclass
+class Stroke:
+    """A series in percent, from the top left. Each of `pieces` is an unbroken run of [x, y] points."""
+
+    style: str
+    tone: str
+    name: str
+    pieces: list[np.ndarray]
+
+
+@dataclass
+class Layout:
+    x: Axis
+    y: Axis
+    strokes: list[Stroke]
+
+
+def lay_out(chart: Mapping[str, Any]) -> Layout:
+    ys = [np.array(each["y"], float) for each in chart["series"]]
+    xs = [np.array(each.get("x") or range(len(y)), float) for each, y in zip(chart["series"], ys)]
+    scattered = any(each["style"] == "dots" for each in chart["series"])
+    x_axis = Axis.around(np.array(chart.get("x_range") or np.concatenate(xs), float), margin=MARGIN * scattered)
+    y_axis = Axis.around(np.array(chart.get("y_range") or np.concatenate(ys), float), log=bool(chart.get("log")))
+    strokes = []
+    for each, x, y in zip(chart["series"], xs, ys):
+        points = np.stack([x_axis.place(x), (100 - y_axis.place(y)).round(2)], 1)
+        known = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
+        runs = np.split(known, np.flatnonzero(np.diff(known) > 1) + 1)
+        strokes.append(Stroke(each["style"], each["tone"], each.get("name") or "", [points[r] for r in runs if r.size]))
+    return Layout(x_axis, y_axis, strokes)
