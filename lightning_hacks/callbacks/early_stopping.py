@@ -314,7 +314,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
 
     def _settings(self, trainer: Any) -> list[Any]:
         thresholds = [self.stopping_threshold, self.divergence_threshold, self.min_delta]
-        lengths = [budget.limits(trainer), trainer.min_epochs, trainer.min_steps, self.warmup]
+        lengths = [allowance.limits(trainer), trainer.min_epochs, trainer.min_steps, self.warmup]
         return [self.patience, self.risk, self.stop_on, *thresholds, *lengths]
 
     def _report_failure(self, run: Run, why: str, culprits: list[bool]) -> None:
