@@ -1,6 +1,9 @@
 """Follow a batch through one step: where it meets the first weights, and what reaches the loss."""
 
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +18,55 @@ _LOSSES = {"cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_l
 _LOSSES |= {name for name in dir(F) if name.endswith("_loss")}
 _SHAPED_BY_SECOND = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _ELEMENTWISE = {"add", "sub", "mul", "div", "rsub", "truediv"}
+_PLAIN = {bool, int, float, str, torch.Size}
+UNREGISTERED = "an unregistered layer"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Call:
+    """One torch call of the step, without its tensors. Each tensor of the batch starts as a call named "batch"."""
+
+    op: str
+    shape: tuple[int, ...]
+    learned: bool = False
+    """Whether any weight went into the result, here or earlier."""
+    inputs: tuple["Call", ...] = ()
+    """The calls that made the operands."""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """The shapes of all operands, weights included."""
+    layers: tuple[str, ...] = ()
+    """The modules whose weights this call used."""
+    after: "Call | None" = None
+    """The nearest layer upstream."""
+    settings: dict[int | str, Any] = field(default_factory=dict)
+    """The plain arguments, by position or by keyword, as they were passed."""
+    tracked: bool = False
+    """Whether autograd follows the result."""
+    grad_enabled: bool = True
+
+    @property
+    def is_layer(self) -> bool:
+        """A learned scale or offset, such as a temperature, uses weights and yet is no layer."""
+        return bool(self.layers) and self.op not in _ELEMENTWISE
+
+    @property
+    def layer(self) -> str | None:
+        """The name of this layer or, for any other call, of the nearest one upstream."""
+        return self.layers[0] if self.is_layer else self.after and self.after.layers[0]
+
+
+Watcher = Callable[[Call, Tensor], None]
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Watcher | None) -> Iterator[None]:
+    """Show `watcher` each call of the replays made inside, with its result, before anything can overwrite that."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 class Origin(NamedTuple):
@@ -26,6 +78,7 @@ class Origin(NamedTuple):
     """Whether any weight went into it."""
     layer: str | None = None
     """Set for a weight, and for what was made from weights alone: the module that owns it."""
+    call: Call | None = None
 
 
 @dataclass
@@ -69,6 +122,15 @@ class Trace:
     """The output of the last layer that has weights."""
     inputs: frozenset[str] = frozenset()
     """The batch tensors that reached a layer, masks included."""
+    calls: list[Call] = field(default_factory=list)
+    unregistered: list[Tensor] = field(default_factory=list)
+    """The parameters that the step used and that `module.parameters()` lacks."""
+    origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = field(default_factory=dict, repr=False)
+
+    def origin(self, tensor: Tensor) -> Origin:
+        """An id outlives its tensor, so the reference is checked."""
+        found = self.origins.get(id(tensor))
+        return found[1] if found and found[0]() is tensor else Origin()
 
     @property
     def loss(self) -> Tensor | None:
@@ -85,13 +147,12 @@ class Tracer(TorchFunctionMode):
     def __init__(self, module: nn.Module, trace: Trace) -> None:
         super().__init__()
         self.trace = trace
-        self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
+        self._watcher = _watcher.get()
         self._constants = {id(buffer) for buffer in module.buffers()}
         for name, weight in module.named_parameters():
-            owner = name.partition(".parametrizations.")[0] if ".parametrizations." in name else name.rpartition(".")[0]
-            self._mark(weight, Origin(learned=True, layer=owner or name))
+            self._mark(weight, Origin(learned=True, layer=owner(name)))
         for name, tensor in tensors(trace.batch).items():
-            self._mark(tensor, Origin(self._origin(tensor).sources | {name}))
+            self._mark(tensor, Origin(self._origin(tensor).sources | {name}, call=Call("batch", _shape(tensor))))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -104,6 +165,9 @@ class Tracer(TorchFunctionMode):
         if outputs and not op.endswith("_like") and not op.startswith("new_"):
             operands = _flat(args[:1] if op in _SHAPED_BY_SECOND else [*args, *kwargs.values()])
             origin = self._follow(op, operands, outputs[0], kwargs)
+            if not origin.layer:
+                call = self._note_call(op, operands, outputs[0], origin, [*enumerate(args), *kwargs.items()])
+                origin = Origin(origin.sources, origin.learned, call=call)
             for output in outputs:
                 if not isinstance(output, nn.Parameter):
                     self._mark(output, origin)
@@ -125,6 +189,28 @@ class Tracer(TorchFunctionMode):
         else:
             self._note_meeting(op, values, output)
         return Origin(sources, any(origin.learned for _, origin in known))
+
+    def _note_call(
+        self, op: str, operands: list[Tensor], output: Tensor, origin: Origin, arguments: list[tuple[Any, Any]]
+    ) -> Call:
+        known = [self._origin(each) for each in operands]
+        inputs = tuple(each.call for each in known if each.call)
+        call = Call(
+            op,
+            _shape(output),
+            origin.learned,
+            inputs,
+            shapes=tuple(map(_shape, operands)),
+            layers=tuple(dict.fromkeys(each.layer for each in known if each.layer)),
+            after=next((each if each.is_layer else each.after for each in inputs if each.layer), None),
+            settings={key: value for key, value in arguments if _is_plain(value)},
+            tracked=output.requires_grad,
+            grad_enabled=torch.is_grad_enabled(),
+        )
+        self.trace.calls.append(call)
+        if self._watcher:
+            self._watcher(call, output)
+        return call
 
     def _note_loss(self, op: str, known: list[tuple[Tensor, Origin]], value: Tensor, options: dict[str, Any]) -> None:
         (prediction, made), (target, given) = known[:2]
@@ -150,12 +236,29 @@ class Tracer(TorchFunctionMode):
                 self.trace.meetings.append(Comparison(op, prediction, target, value, origin.sources))
 
     def _mark(self, tensor: Tensor, origin: Origin) -> None:
-        self._origins[id(tensor)] = weakref.ref(tensor), origin
+        self.trace.origins[id(tensor)] = weakref.ref(tensor), origin
 
     def _origin(self, tensor: Tensor) -> Origin:
-        """An id outlives its tensor, so the reference is checked."""
-        found = self._origins.get(id(tensor))
-        return found[1] if found and found[0]() is tensor else Origin()
+        origin = self.trace.origin(tensor)
+        if not origin.layer and isinstance(tensor, nn.Parameter):
+            origin = Origin(learned=True, layer=UNREGISTERED)
+            self.trace.unregistered.append(tensor)
+            self._mark(tensor, origin)
+        return origin
+
+
+def owner(parameter: str) -> str:
+    """The name of the layer that holds the parameter of this name."""
+    before, parametrized, _ = parameter.partition(".parametrizations.")
+    return before if parametrized else parameter.rpartition(".")[0] or parameter
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tensor.shape
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in _PLAIN or (type(value) in (tuple, list) and all(type(each) is int for each in value))
 
 
 def _flat(values: Any) -> list[Tensor]:

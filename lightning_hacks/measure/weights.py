@@ -1,65 +1,115 @@
-"""A model's weights, copied to the host and put back, whether or not they are sharded."""
+"""The norms of weights, gradients and updates around one optimizer step, with no copy of the weights."""
 
-import copy
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_hacks import distributed
+from lightning_hacks.measure.trace import owner
 
-Weights = dict[str, Any]
-
-
-def capture(trainer: Any) -> Weights:
-    """A copy on the host. All ranks call this for a sharded model, and rank 0 alone gets the content."""
-    module = trainer.lightning_module
-    with torch.inference_mode(False), torch.no_grad():
-        if distributed.is_sharded(module):
-            state = distributed.gather_weights(trainer.model)
-            return copy.deepcopy(state) if module.device.type == "cpu" else state
-        return {
-            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-            for name, value in module.state_dict().items()
-        }
+SAMPLE = 2048  # values of a tensor, which give the norm of a dense update to about 2%
+GROUPS = 40  # rows that stay readable in a chart or a table
 
 
-def put_back(trainer: Any, weights: Weights) -> bool:
-    """Load what `capture` gave. Returns False, and changes nothing, if the model has since changed its structure."""
-    module = trainer.lightning_module
-    with torch.inference_mode(False):
-        if distributed.is_sharded(module):
-            distributed.scatter_weights(trainer.model, weights)
-            return True
-        return load(module, weights)
+class Norms(NamedTuple):
+    """Squared norms and sizes, which add up over the tensors of a layer or a group."""
+
+    gradient: float
+    weight: float
+    update: float
+    default: float
+    """What `weight` would be at half the scale of torch's default initialisation. 0 for a vector."""
+    parameters: float
 
 
-def load(module: nn.Module, weights: Weights) -> bool:
-    state = module.state_dict()  # updated rather than replaced, since it carries the layers' format versions
-    if _shapes(state) != _shapes(weights):
-        return False
-    state.update(weights)
-    module.load_state_dict(state, strict=False)  # a module may leave frozen parts out of its state
-    return True
+def sample(weight: Tensor) -> Tensor:
+    """Evenly spread values, at a stride that visits every column."""
+    count = weight.numel()
+    stride = max(1, count // SAMPLE)
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    if any(step == 0 for step in weight.stride()):
+        weight = weight.contiguous()
+    return _real(weight.detach().as_strided((-(-count // stride),), (stride,)))
 
 
-def non_finite(module: nn.Module) -> list[str]:
-    """The parameters and running statistics that hold NaN or infinity on this rank. One host read."""
-    statistics = {name: buffer for name, buffer in module.named_buffers() if "running_" in name}
-    named = dict(module.named_parameters()) | statistics
-    parts = {name: local(each).detach() for name, each in named.items() if not nn.parameter.is_lazy(each)}
-    sums = {name: part.sum(dtype=torch.float32) for name, part in parts.items() if part.is_floating_point()}
-    if not sums:
-        return []
-    device = next(iter(sums.values())).device
-    finite = torch.stack([each.to(device) for each in sums.values()]).isfinite().tolist()
-    return [name for name, is_finite in zip(sums, finite) if not is_finite]
+def samples(weights: Iterable[Tensor]) -> Tensor:
+    """One copy of the samples of all `weights`."""
+    return _joined([sample(weight) for weight in weights])
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard of a distributed tensor, or the tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
+class Reading:
+    """Opened with the gradients of a step, closed after it, and brought to the host later."""
+
+    def __init__(self, weights: dict[str, nn.Parameter], gradient_scale: float = 1.0) -> None:
+        self._weights, self._scale = weights, gradient_scale
+        self.with_gradient = {name for name, weight in weights.items() if weight.grad is not None}
+        gradients = [_values(weight.grad) for weight in weights.values() if weight.grad is not None]
+        self._norms = _norms([*(weight.detach() for weight in weights.values()), *gradients])
+        views = [sample(weight) for weight in weights.values()]
+        self._lengths = np.array([len(view) for view in views])
+        self._change = _joined(views)
+
+    def close(self) -> None:
+        self._change -= samples(self._weights.values())
+
+    def norms(self) -> dict[str, Norms]:
+        """By parameter."""
+        both = torch.cat([self._norms, self._change]).cpu().numpy().astype(float) ** 2
+        weights, gradients, change = np.split(both, [len(self._weights), len(self._norms)])
+        updates = np.add.reduceat(change, self._lengths.cumsum() - self._lengths) / self._lengths
+        unscaled = iter(gradients / self._scale**2)
+        found = {}
+        for (name, tensor), weight, update in zip(self._weights.items(), weights, updates):
+            gradient = next(unscaled) if name in self.with_gradient else 0.0
+            default = len(tensor) / 12 if tensor.ndim > 1 else 0.0
+            found[name] = Norms(gradient, weight, update * tensor.numel(), default, tensor.numel())
+        return found
 
 
-def _shapes(weights: Weights) -> dict[str, Any]:
-    return {name: getattr(value, "shape", None) for name, value in weights.items()}
+def _values(gradient: Tensor) -> Tensor:
+    return (gradient.coalesce().values() if gradient.is_sparse else gradient).detach()
+
+
+def _real(values: Tensor) -> Tensor:
+    return values.real if values.is_complex() else values
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    """Half-precision norms overflow, so they are taken in float32."""
+    widened = [torch.float32 if each.element_size() < 4 else None for each in tensors]
+    return _joined([torch.linalg.vector_norm(each, dtype=dtype)[None] for each, dtype in zip(tensors, widened)])
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    device = parts[0].device
+    joined = torch.cat([part if part.device == device else part.to(device) for part in parts])
+    return joined.float() if joined.element_size() < 4 else joined
+
+
+def summed(norms: dict[str, Norms], key: Any = owner) -> dict[str, Norms]:
+    """By layer, or by whatever `key` makes of a name."""
+    rows = defaultdict(list)
+    for name, each in norms.items():
+        rows[key(name)].append(each)
+    return {name: Norms(*map(sum, zip(*members))) for name, members in rows.items()}
+
+
+def groups(layers: Sequence[str]) -> dict[str, str]:
+    """Each layer's group: the deepest level of modules that fits, or runs of neighbours where one level is too wide."""
+    paths = [layer.split(".") for layer in layers]
+    levels = [[".".join(path[:depth]) for path in paths] for depth in range(1, max(map(len, paths), default=0) + 1)]
+    fitting = [level for level in levels if len(set(level)) <= GROUPS]
+    if len(fitting) == len(levels) or (fitting and len(set(fitting[-1])) >= GROUPS // 4):
+        return dict(zip(layers, fitting[-1] if fitting else []))
+    level = levels[len(fitting)]
+    names = list(dict.fromkeys(level))
+    size = math.ceil(len(names) / GROUPS)
+    runs = [[name for _, name in run] for _, run in groupby(enumerate(names), lambda pair: pair[0] // size)]
+    merged = {name: "-".join(dict.fromkeys((run[0], run[-1]))) for run in runs for name in run}
+    return {layer: merged[name] for layer, name in zip(layers, level)}

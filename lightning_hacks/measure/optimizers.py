@@ -1,0 +1,161 @@
+"""What the optimizers do: which layers they hold, whether those get gradients and move, and whether gradients clear."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_hacks.measure.trace import owner
+from lightning_hacks.measure.weights import Norms, Reading, samples, summed
+from lightning_hacks.rules.magnitudes import Step
+from lightning_hacks.rules.training import IDLE_STEPS, STALE_STEPS
+
+HISTORY = 32  # measured steps that are kept: the first ones and the latest
+
+
+def held(*optimizers: Any) -> set[int]:
+    return {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    named = module.named_parameters()
+    return {name: w for name, w in named if w.requires_grad and not nn.parameter.is_lazy(w) and w.numel()}
+
+
+class Measured(NamedTuple):
+    position: int
+    """On the x-axis of `self.log`."""
+    layers: dict[str, Norms]
+    step: Step
+
+
+class Follower:
+    """Counts an optimizer's steps, and measures the next one whenever it is `due`."""
+
+    def __init__(self, optimizer: Any, name: str) -> None:
+        self.optimizer, self.name = optimizer, name
+        self.count = 0
+        self.due = False
+        self.history: list[Step] = []
+        self.moved = False
+        self.idle: dict[str, bool] = {}
+        """The layers that have had no gradient, and whether they had one of zeros."""
+        self.stale = StaleWatch()
+        self._readings: list[tuple[Reading, int, float | None, int]] = []
+        self._open: Reading | None = None
+        self._waiting: dict[str, nn.Parameter] = {}
+        self._first: dict[str, Norms] = {}
+
+    def weights(self, module: nn.Module) -> dict[str, nn.Parameter]:
+        own = held(self.optimizer)
+        return {name: weight for name, weight in trainable(module).items() if id(weight) in own}
+
+    def before_step(self, module: nn.Module, scaler: Any, position: int) -> None:
+        weights = self.weights(module) if self.due else {}
+        if self.count < IDLE_STEPS:
+            self._note_gradients(weights)
+            self.stale.before_step(weights)
+        if weights:
+            # Lightning leaves it to a fused optimizer to undo the scaler's factor.
+            scaled = scaler is not None and getattr(self.optimizer, "_step_supports_amp_scaling", False)
+            self._open = Reading(weights, scaler.get_scale() if scaled else 1.0)
+            rates = [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]
+            self._readings.append((self._open, self.count + 1, max(rates, default=None), position))
+        self.due = False
+
+    def after_step(self) -> None:
+        self.count += 1
+        if self._open:
+            self._open.close()
+            self._open = None
+        if self.count == IDLE_STEPS:
+            self.stale.detach()
+
+    def _note_gradients(self, weights: dict[str, nn.Parameter]) -> None:
+        """A layer whose gradient first turns up after the first step is one that runs on some steps only."""
+        if not self.count:
+            self._waiting, self.idle = dict(weights), dict.fromkeys(map(owner, weights), False)
+        for name in [name for name, weight in self._waiting.items() if weight.grad is not None]:
+            del self._waiting[name]
+            if self.count:
+                self.idle.pop(owner(name), None)
+            else:
+                self.idle[owner(name)] = True
+
+    def collect(self, order: dict[str, int]) -> list[Measured]:
+        """Bring readings to the host. Those that are not finite, as after a scaler's overflow, are dropped."""
+        found = []
+        readings, self._readings = self._readings, []
+        for reading, count, lr, position in readings:
+            if reading is self._open:  # the step crashed
+                continue
+            norms = reading.norms()
+            layers = summed(norms)
+            self._first = self._first or layers
+            self.idle = {name: zeros for name, zeros in self.idle.items() if self._still_idle(name, layers.get(name))}
+            self.moved |= any(each.update for each in layers.values())
+            if np.isfinite([*layers.values()]).all():
+                found.append(Measured(position, layers, self._step(norms, count, lr, order)))
+        return found
+
+    def remember(self, step: Step) -> None:
+        self.history = [*self.history[: HISTORY - 1], step]
+
+    def _still_idle(self, name: str, now: Norms | None) -> bool:
+        """Not if it has been frozen, or if it changes with no gradient, as a moving average does."""
+        return now is not None and not now.gradient and (self.idle[name] or now.weight == self._first[name].weight)
+
+    def _step(self, norms: dict[str, Norms], count: int, lr: float | None, order: dict[str, int]) -> Step:
+        """Matrices speak for a layer: biases and gains have scales of their own."""
+        layers = summed({name: each for name, each in norms.items() if each.default} or norms)
+        names = sorted(layers, key=lambda name: order.get(name, len(order)))
+        gradient, weight, update, default, size = np.array([layers[name] for name in names]).T
+        weight = np.maximum(weight, np.where(default, default, size))
+        return Step(self.name, count, lr, names, np.sqrt(gradient), np.sqrt(weight), np.sqrt(update))
+
+
+class StaleWatch:
+    """For a few steps, a hook on one weight sees whether backward ever finds its gradient cleared."""
+
+    def __init__(self) -> None:
+        self.layer = ""
+        self.uncleared: int | None = None
+        """Once known, the steps in a row on which it did not."""
+        self._streak = 0
+        self._hook: Any = None
+        self._found: list[Tensor | bool] = []
+
+    def before_step(self, weights: dict[str, nn.Parameter]) -> None:
+        if not self.layer:
+            if reached := [name for name, weight in weights.items() if weight.grad is not None]:
+                self._attach(reached[-1], weights[reached[-1]])
+        elif self._found:
+            self._streak = self._streak + 1 if all(self._found) else 0
+            self._found = []
+            if self._streak in (0, STALE_STEPS):
+                self.uncleared = self._streak
+                self.detach()
+
+    def detach(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _attach(self, name: str, weight: nn.Parameter) -> None:
+        def note(_: Tensor) -> None:
+            old = weight.grad
+            self._found.append(old is not None and (old._values() if old.is_sparse else old).any())
+
+        self.layer, self._hook = owner(name), weight.register_hook(note)
+
+
+class Unmoved:
+    """Tells later whether weights have changed, by whatever means."""
+
+    def __init__(self, weights: dict[str, nn.Parameter], since: int) -> None:
+        self.weights, self.since = weights, since
+        self._samples = {name: samples([weight]) for name, weight in weights.items()}
+
+    def still(self) -> dict[str, nn.Parameter]:
+        return {name: w for name, w in self.weights.items() if torch.equal(samples([w]), self._samples[name])}

@@ -1,0 +1,152 @@
+"""Line a model's targets up with its input sequence, and find how far each prediction can see."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_hacks.findings import Skip
+from lightning_hacks.measure.mixing import Look, Outcome, changes, model_inputs, outcome, require_repeatable
+from lightning_hacks.measure.nests import map_tensors
+from lightning_hacks.measure.task import Task
+from lightning_hacks.measure.trace import Trace
+from lightning_hacks.rules.sequences import Sight
+
+AGREEMENT = 0.95  # of the targets equal the shifted input; a masked model's reach 0.1 and a denoiser's about 0.85
+FEWEST = 8  # compared targets, so that agreement is no accident
+SHORTEST = 4  # positions, to leave some on each side of a change
+
+
+class Alignment(NamedTuple):
+    """Target t is element t + `shift` of the batch tensor `name` along `axis`."""
+
+    name: str
+    source: Tensor
+    axis: int
+    length: int
+    transposed: bool
+    shift: int
+
+    def arrange(self, values: Tensor) -> Tensor:
+        """One value a target, in any shape, as [sequence, position]."""
+        shape = [*self.source.shape]
+        shape[self.axis] = self.length
+        values = values.reshape(shape[::-1]).T if self.transposed else values.reshape(shape)
+        return _rows(values, self.axis)
+
+    def agreement(self, task: Task) -> float:
+        source = _rows(self.source, self.axis)
+        start, stop = max(0, -self.shift), min(self.length, source.shape[1] - self.shift)
+        counted = self.arrange(task.counted())[:, start:stop]
+        targets = self.arrange(task.labels())[:, start:stop][counted]
+        shifted = source[:, start + self.shift : stop + self.shift][counted]
+        if len(targets) < FEWEST:
+            return 0.0
+        telling = targets != targets.mode().values  # padding or silence agrees at any shift
+        return (targets == shifted)[telling].float().mean().nan_to_num().item()
+
+
+def alignments(trace: Trace, task: Task | None) -> list[Alignment]:
+    """For each input that the targets repeat, the best fit. A shift of one wins a tie."""
+    found = []
+    if task and task.sources and task.kind != "binary":
+        for name, source in model_inputs(trace).items():
+            scored = [(each.agreement(task), each) for each in _candidates(name, source, task)]
+            score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
+            found += [best] if best and score >= AGREEMENT else []
+    if not found:
+        raise Skip("not a next-token model")
+    return found
+
+
+def _candidates(name: str, source: Tensor, task: Task) -> Iterator[Alignment]:
+    tokens = task.kind == "multiclass"
+    if source.is_floating_point() == tokens or source.layout is not torch.strided:
+        return
+    for shift in (1, 0, 2, -1) if tokens else (1,):
+        for axis in reversed(range(source.ndim)):
+            size = source.shape[axis]
+            for length in range(max(SHORTEST, size - 2), size + 1):
+                if source.numel() // size * length == task.labels().numel():
+                    for transposed in (False, True)[: 2 if source.ndim == 2 else 1]:
+                        yield Alignment(name, source, axis, length, transposed, shift)
+
+
+def _rows(values: Tensor, axis: int) -> Tensor:
+    return values.movedim(axis, -1).reshape(-1, values.shape[axis])
+
+
+def sight(look: Look, batch: Any, base: Outcome) -> Sight:
+    """An encoder's input may repeat the targets too, so the input that is nearest to healthy speaks for the model."""
+    seen = [_sight(look, batch, base, each) for each in alignments(base.trace, base.task)]
+    best = min(seen, key=lambda each: abs(each.lead - 1))
+    if best.lead != 1:
+        require_repeatable(look, batch, base)
+    return best
+
+
+def _sight(look: Look, batch: Any, base: Outcome, aligned: Alignment) -> Sight:
+    assert base.task is not None
+    counted, labels = aligned.arrange(base.task.counted()), aligned.arrange(base.task.labels())
+    tokens = base.task.kind == "multiclass"
+    padding = _padding_token(labels) if tokens else None
+    real = counted if padding is None else counted & (labels != padding)
+    position = max(2, min(int(real.nonzero()[:, 1].median()) + aligned.shift, aligned.length - 2))
+    altered = aligned.source.clone()
+    later = altered.movedim(aligned.axis, 0)[position:]
+    later.copy_(_other_tokens(later, labels[real]) if tokens else later + aligned.source.std())
+    after = outcome(look, map_tensors(batch, lambda name, x: altered if name == aligned.name else x)).task
+    if after is None:
+        raise Skip("the step's predictions and targets could not be told")
+    changed = changes(base.task.prediction, after.prediction)
+    changed = changed.any(1) if tokens else changed
+    if changed.numel() != labels.numel():
+        raise Skip("predictions and targets differ in shape")
+    changed = aligned.arrange(changed)
+    trimmed = aligned.length < aligned.source.shape[aligned.axis]
+    return Sight(aligned.name, aligned.shift, position, _first(changed), _first(changed & counted), trimmed, tokens)
+
+
+def _first(changed: Tensor) -> int:
+    return min(changed.any(0).nonzero().flatten().tolist(), default=changed.shape[1])
+
+
+def _other_tokens(ids: Tensor, vocabulary: Tensor) -> Tensor:
+    """Swap each ordinary token for the next one in use. Padding stays, since masks and lengths may be made from it."""
+    used = vocabulary.unique().to(ids.dtype)
+    following = used[torch.searchsorted(used, ids.contiguous(), right=True) % len(used)]
+    return torch.where(torch.isin(ids, used), following, ids)
+
+
+def _padding_token(labels: Tensor) -> int | None:
+    """A token that fills the end, or the start, of some rows and that no other token ever follows there."""
+    for rows in (labels, labels.flip(1)):
+        token = int(rows[:, -1].mode().values)
+        is_token = rows == token
+        if (
+            token >= 0
+            and is_token[:, -2].any()
+            and not (is_token[:, :-1] & ~is_token[:, 1:] & (rows[:, 1:] >= 0)).any()
+        ):
+            return token
+    return None
+
+
+def counted_padding(trace: Trace, task: Task) -> tuple[int, float] | None:
+    """The padding token, and its repeats' share of the loss's labels. The gradient tells which labels count."""
+    aligned = alignments(trace, task)[0]
+    labels = aligned.arrange(task.labels())
+    if task.kind != "multiclass" or (token := _padding_token(labels)) is None:
+        return None
+    address = task.prediction.data_ptr()
+    called = next((each.prediction for each in trace.losses if each.prediction.data_ptr() == address), None)
+    scores = trace.last_output if called is None else called
+    if scores is None or trace.loss is None or not (scores.requires_grad and trace.loss.requires_grad):
+        return None
+    (gradient,) = torch.autograd.grad(trace.loss, scores, retain_graph=True, allow_unused=True)
+    if gradient is None:
+        return None
+    counted = aligned.arrange(gradient.any(1 if scores.shape == task.prediction.shape else -1))
+    repeats = (labels[:, 1:] == token) & (labels[:, :-1] == token) & counted[:, 1:]
+    return token, (repeats.sum() / counted.sum().clamp(min=1)).item()

@@ -1,0 +1,97 @@
+"""Watch a replay for dead or saturated units, and for the growth of the signal."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_hacks.measure.graph import consumers, feeding_layers, live
+from lightning_hacks.measure.trace import Call, Trace
+from lightning_hacks.rules.magnitudes import FEWEST_SAMPLES, Units
+
+_KINDS = {"relu": "relu", "relu6": "relu", "rnn_relu": "relu", "tanh": "tanh", "rnn_tanh": "tanh", "sigmoid": "sigmoid"}
+_CHANNELS_FIRST = ("conv", "batch_norm", "group_norm", "instance_norm")
+_MATRICES = ("linear", "conv", "addmm", "matmul")
+FLAT = 0.97  # beyond this, tanh has under 6% of its greatest slope
+
+
+@dataclass
+class _Tally:
+    """`value` holds each ReLU's largest output, or the number of saturated values."""
+
+    value: Tensor
+    width: int
+    samples: int
+
+    def add(self, other: "_Tally", kind: str) -> None:
+        if other.width == self.width:
+            self.value = torch.maximum(self.value, other.value) if kind == "relu" else self.value + other.value
+            self.samples += other.samples
+
+
+class UnitWatch:
+    """A watcher for replays. Small batches are pooled until a layer has seen enough samples to be judged."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Call, _Tally] = {}
+        self._sizes: dict[Call, Tensor] = {}
+        self._pooled: dict[tuple[str, str], _Tally] = {}
+        self.growth = 1.0
+        """The largest output of a hidden layer over that of the first, in root mean square."""
+
+    def __call__(self, call: Call, output: Tensor) -> None:
+        if len(call.shape) < 2 or not math.prod(call.shape) or not call.layer or output.layout is not torch.strided:
+            return
+        if kind := _KINDS.get(call.op):
+            self._seen[call] = _tally(call, output.detach(), kind)
+        elif call.is_layer and call.op.startswith(_MATRICES):
+            self._sizes[call] = torch.linalg.vector_norm(output.detach())
+
+    def collect(self, trace: Trace, trainable: set[str]) -> list[Units]:
+        """The hidden activations of trainable layers. Outputs and gates are meant to saturate."""
+        seen, sizes, self._seen, self._sizes = self._seen, self._sizes, {}, {}
+        calls = live(trace)
+        hidden, users = feeding_layers(calls), consumers(calls)
+        for call, tally in seen.items():
+            kind = _KINDS[call.op]
+            gate = kind == "sigmoid" and any(user.op == "mul" for user in users[call])
+            if (
+                call in hidden
+                and call.layer in trainable
+                and not gate
+                and not _leaves_its_model(call, users, trainable)
+            ):
+                if (pooled := self._pooled.setdefault((call.layer, kind), tally)) is not tally:
+                    pooled.add(tally, kind)
+        if norms := {call: norm for call, norm in sizes.items() if call in hidden}:
+            values = torch.stack([*norms.values()]).tolist()
+            first, *_ = rms = [norm / math.sqrt(math.prod(call.shape)) for call, norm in zip(norms, values)]
+            self.growth = max(rms) / max(first, 1.0)
+        found = [_units(*key, tally) for key, tally in self._pooled.items()]
+        self._pooled = {key: tally for key, tally in self._pooled.items() if tally.samples < FEWEST_SAMPLES}
+        return found
+
+
+def _leaves_its_model(call: Call, users: dict[Call, list[Call]], trainable: set[str]) -> bool:
+    """A generator's last tanh feeds a critic or a frozen feature network, and is an output all the same."""
+    return call.op != "relu" and any(user.op == "detach" or user.layer not in trainable for user in users[call])
+
+
+def _tally(call: Call, output: Tensor, kind: str) -> _Tally:
+    source = call if call.is_layer else call.after
+    channels_first = source is not None and source.op.startswith(_CHANNELS_FIRST)
+    axis = 1 if channels_first else output.ndim - 1
+    if source and not channels_first and source.shape and call.shape[-1] != source.shape[-1] == call.shape[1]:
+        axis = 1  # transposed since the layer
+    width = call.shape[axis]
+    if kind == "relu":
+        value = output.amax([each for each in range(output.ndim) if each != axis])
+    else:
+        value = ((output if kind == "tanh" else 2 * output - 1).abs() > FLAT).sum()
+    return _Tally(value, width, math.prod(call.shape) // width)
+
+
+def _units(layer: str, kind: str, tally: _Tally) -> Units:
+    count = (tally.value == 0).sum() if kind == "relu" else tally.value / tally.samples
+    return Units(layer, kind, tally.width, tally.samples, count.item() / tally.width)

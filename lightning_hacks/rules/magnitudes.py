@@ -1,0 +1,211 @@
+"""Activations, gradients and updates of the wrong size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_hacks.findings import Rule, Verdict
+
+_STUCK = ("at-chance", "plateau")
+_UNSTABLE = ("oscillation", "loss-spike", "divergence")
+
+DEAD_UNITS = Rule(
+    code="dead-units",
+    severity="warning",
+    detects="A hidden layer whose ReLUs are off for every sample, or whose tanh or sigmoid is saturated.",
+    why="Such units pass on nothing about the input and let no gradient back, so they rarely recover.",
+    fix="Check the layer's initial bias and the scale of its input. If the units died during training, lower the "
+    "learning rate or use LeakyReLU or GELU.",
+    caveat="A very sparse code may use most of its units only on samples that were not seen.",
+    explains=("no-gradient", "vanishing-gradient", *_STUCK),
+)
+
+VANISHING_GRADIENT = Rule(
+    code="vanishing-gradient",
+    severity="warning",
+    detects="Gradients that shrink layer by layer towards the input, or that are tiny in every layer.",
+    why="The early layers learn far more slowly than the late ones, or not at all.",
+    fix="Use ReLU or GELU with He initialisation, and add normalisation layers or residual connections.",
+    caveat="Adam rescales small gradients, and may get such a model to train in the end.",
+    explains=_STUCK,
+)
+
+EXPLODING_GRADIENT = Rule(
+    code="exploding-gradient",
+    severity="warning",
+    detects="Gradients that dwarf the weights, or that grow a thousandfold during the run.",
+    why="Plain SGD diverges. Adam hides the size, but then remembers it and takes tiny steps for a long time.",
+    fix="Add normalisation layers or scale down the initial weights, standardise inputs and targets, and set "
+    "gradient_clip_val.",
+    caveat="A loss that sums over very many values has large gradients, which Adam does not mind.",
+    explains=("initial-loss", *_UNSTABLE, *_STUCK),
+)
+
+UPDATE_RATIO = Rule(
+    code="update-ratio",
+    severity="warning",
+    detects="Optimizer steps that rewrite the weights, or that are too small to move them within the run.",
+    why="A step should change a layer by about 0.1% to 1%. Far more undoes its learning; far less learns nothing.",
+    fix="Change the learning rate.",
+    caveat="Fine-tuning may be meant to barely move the weights.",
+    explains=("dead-units", "exploding-gradient", "vanishing-gradient", "no-gradient", *_UNSTABLE, *_STUCK),
+)
+
+DEAD = 0.8  # of a layer's ReLUs. Deep layers of healthy plain MLPs reach 0.65
+SATURATED_AT_START, SATURATED = 0.6, 0.9  # of the values; training drives healthy tanh units outwards
+FEWEST_SAMPLES, FEWEST_UNITS = 32, 8  # a unit that is on for 1 sample in 8 is then seen with a probability of 0.99
+FADED = 1e-4  # first layers' gradient over the largest; sigmoid layers lose about 7x each and default ReLU layers 2.5x
+GRADUAL = 100  # what must be left of that fall without its largest drop, which a gate near zero explains
+TINY = 1e-7  # gradient over weights: below float32's resolution at any usual learning rate
+HUGE = 1e4  # gradient over weights; a loss summed over a batch of images gives several hundred
+LARGE, AMPLIFIED = 10, 30  # a smaller ratio counts if signals also grow this much through the layers
+SURGE = 1e3  # over the largest earlier gradient norm
+REWRITE = 0.7  # of a layer in one step. Adam's first step, its largest, gives 0.4 at a rate of 0.01 and a width of 512
+RESTLESS = 0.1  # of a layer in each step, once the start is over
+CRAWL, TRAVEL = 3e-5, 0.1  # the largest update ratio, and that times all planned steps; Adam at 1e-5 gives 3e-4
+SETTLED = 16  # steps, by which Adam's large first updates are over
+PAST_WARM_UP = 100  # steps; a shorter run may be a trial that ends while the rate is still meant to be low
+
+
+class Units(NamedTuple):
+    """The activation `op` after `layer`, over `samples` samples."""
+
+    layer: str
+    op: str
+    width: int
+    samples: int
+    share: float
+    """Of ReLUs, those that were never on. Of tanh or sigmoid values, those with under 6% of the greatest slope."""
+
+
+@dataclass
+class Step:
+    """One optimizer step, by layer, in the order in which the layers run."""
+
+    optimizer: str
+    count: int
+    lr: float | None
+    layers: list[str]
+    gradient: np.ndarray
+    weight: np.ndarray
+    """Norms. A weight's is raised to that of half a default initialisation, so that starting at zero is no fault."""
+    update: np.ndarray
+
+    @property
+    def ratios(self) -> np.ndarray:
+        return self.update / self.weight
+
+    @property
+    def gradient_norm(self) -> float:
+        return float(np.linalg.norm(self.gradient))
+
+
+def dead_units(seen: list[Units], step: int) -> Iterator[Verdict]:
+    """Only the first bad layer is named, since it starves those after it."""
+    judged = [each for each in seen if each.samples >= FEWEST_SAMPLES and each.width >= FEWEST_UNITS]
+    yield DEAD_UNITS.passed() if judged else DEAD_UNITS.skipped("no hidden ReLU, tanh or sigmoid layer trains")
+    saturated = SATURATED if step else SATURATED_AT_START
+    bad = [each for each in judged if each.share >= (DEAD if each.op == "relu" else saturated)]
+    yield from (DEAD_UNITS.resolved(each.layer) for each in judged if each.share < SATURATED_AT_START / 2)
+    if bad:
+        first = bad[0]
+        if first.op == "relu":
+            fix, state = None, f"{first.width} ReLUs after {first.layer} were off for all of {first.samples} samples"
+        else:
+            fix = "Scale down this layer's weights or its input. If it saturated in training, lower the learning rate."
+            state = f"{first.op} values after {first.layer} are saturated"
+        message = f"{first.share:.0%} of the {state}. Up to half is usual."
+        message += f" Later layers in the same state: {len(bad) - 1}." if len(bad) > 1 else ""
+        yield DEAD_UNITS.finding(message, subject=first.layer, fix=fix, dead_share=first.share)
+
+
+def vanishing_gradient(step: Step) -> Verdict:
+    reached = step.gradient > 0
+    norms, layers = step.gradient[reached], np.array(step.layers)[reached]
+    if len(norms) < 3:
+        return VANISHING_GRADIENT.skipped("fewer than three layers have a gradient")
+    if step.count > SETTLED:
+        return VANISHING_GRADIENT.passed()
+    first, peak = int(norms[:2].argmax()), int(norms.argmax())  # of a low-rank pair, one starts with no gradient
+    rise = norms[peak] / norms[first]
+    if rise > 1 / FADED and rise / (norms[1 : peak + 1] / np.maximum.accumulate(norms)[:peak]).max() > GRADUAL:
+        message = (
+            f"The gradient norm falls from {norms[peak]:.2g} at {layers[peak]} to {norms[0]:.2g} at {layers[0]}, over "
+            f"{peak} layers. In a healthy network it stays within about 100x."
+        )
+        return VANISHING_GRADIENT.finding(message, subject=str(layers[0]), ratio=norms[0] / norms[peak])
+    ratios = norms / step.weight[reached]
+    if step.count == 1 and reached.all() and np.quantile(ratios, 0.75) < TINY:
+        message = (
+            f"The gradients of most layers are {np.median(ratios):.1g} of their weights, where 0.01 to 1 is usual."
+        )
+        return VANISHING_GRADIENT.finding(message, subject=str(layers[0]), ratio=np.median(ratios))
+    return VANISHING_GRADIENT.passed()
+
+
+def exploding_gradient(step: Step, earlier: list[Step], growth: float, clipped: bool) -> Verdict:
+    """`growth` is how many times larger the hidden signal gets than the first layer's output."""
+    norm, worst = step.gradient_norm, int(step.gradient.argmax())
+    ratio = norm / np.linalg.norm(step.weight)
+    backward = step.gradient[worst] / step.gradient[-1] if step.gradient[-1] else 1.0
+    before = max((each.gradient_norm for each in earlier), default=0.0)
+    message = f"The gradient norm is {norm:.3g}, largest at {step.layers[worst]}"
+    if ratio > HUGE or (ratio > LARGE and max(growth, backward) > AMPLIFIED):
+        message += f". That is {ratio:.3g} times the norm of the weights, where under 10 is usual."
+        message += f" Activations grow {growth:.3g}-fold through the layers." if growth > AMPLIFIED else ""
+        severity = None
+    elif len(earlier) > 2 and norm > SURGE * before > 0 and ratio > 1:
+        message += f". Earlier in the run it was at most {before:.3g}."
+        severity = "info" if clipped else EXPLODING_GRADIENT.severity
+    else:
+        return EXPLODING_GRADIENT.passed()
+    return EXPLODING_GRADIENT.finding(message, subject=step.optimizer, severity=severity, norm=norm, ratio=ratio)
+
+
+def large_updates(step: Step, earlier: list[Step]) -> Verdict:
+    """A lone linear layer may rightly jump to its solution, so one step counts only against several layers."""
+    typical, layer = _typical(step)
+    once = typical > REWRITE and np.count_nonzero(step.update) > 1
+    still = bool(earlier) and earlier[-1].count >= SETTLED and min(typical, _typical(earlier[-1])[0]) > RESTLESS
+    if not (once or still):
+        return UPDATE_RATIO.passed()
+    message = (
+        f"One step of {step.optimizer}{_at_rate(step)} changed {layer} by {typical:.0%} of its size, and most layers "
+        "by as much. About 0.1% to 1% is usual."
+    )
+    fix = "Divide the learning rate by 10 to 100."
+    return UPDATE_RATIO.finding(message, subject=step.optimizer, fix=fix, ratio=typical, lr=step.lr)
+
+
+def past_warm_up(steps: list[Step], scheduled: bool, epoch: int, ended_after: int) -> bool:
+    """Whether the learning rate has had its chance to rise. A scheduler may hold it for the whole first epoch."""
+    rates = [step.lr or 0.0 for step in steps]
+    steady = max(rates) == min(rates) and (not scheduled or epoch > 0)
+    return (steps[-1].count >= SETTLED and (steady or rates[-1] < max(rates))) or ended_after >= PAST_WARM_UP
+
+
+def small_updates(steps: list[Step], planned: int) -> Verdict:
+    """Judged by the fastest layer on its fastest step, so that slow backbones and decayed rates pass."""
+    step = max(steps, key=lambda each: each.ratios.max())
+    peak, layer = step.ratios.max(), step.layers[step.ratios.argmax()]
+    if not 0 < peak < min(CRAWL, TRAVEL / planned):
+        return UPDATE_RATIO.passed()
+    message = (
+        f"A step of {step.optimizer}{_at_rate(step)} changes no layer by more than {peak:.1g} of its size ({layer}), "
+        f"where about 1e-3 is usual. {planned:,} such steps move it by at most {peak * planned:.2%}."
+    )
+    fix = f"Multiply the learning rate by about {10 ** round(np.log10(1e-3 / peak)):,}."
+    return UPDATE_RATIO.finding(message, subject=step.optimizer, fix=fix, ratio=peak, lr=step.lr)
+
+
+def _typical(step: Step) -> tuple[float, str]:
+    """The lower median among the layers that moved."""
+    order = step.ratios.argsort()[np.count_nonzero(step.update == 0) :]
+    middle = order[(len(order) - 1) // 2] if len(order) else 0
+    return float(step.ratios[middle]), step.layers[middle]
+
+
+def _at_rate(step: Step) -> str:
+    return "" if step.lr is None else f" at a learning rate of {step.lr:.3g}"
