@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_hacks import distributed
 from lightning_hacks.callbacks.observer import Observer
-from lightning_hacks.findings import Finding, Skip, UsageError, Verdict, unknown
+from lightning_hacks.findings import Finding, UsageError, Verdict, unknown
 from lightning_hacks.measure import first_failure, plan
 from lightning_hacks.measure.chance import ChanceEstimate
 from lightning_hacks.measure.losses import LoggedValues, LossWindow, average_ranks, objectives
@@ -26,6 +26,7 @@ RETURNED = "loss"
 """The name of the curve of the loss that `training_step` returns."""
 STUDIED = 64  # the last batch that is replayed to learn the task, unless the loss lingers near chance
 NEAR = 0.3  # of chance; about twice the error of its estimate from the first batches
+DUE = 256  # the batch by which each of `losses` must have been logged
 DENSE = 1024  # batches in which every window goes to the loggers; after them, one window in every `SPARSE` batches
 SPARSE = 512
 MOST_LOSSES = 8  # logged losses that are followed unasked; each costs as much as the first
@@ -92,8 +93,8 @@ class LossMonitor(Observer):
             run.report(filter(None, (schedule.misfit(*each) for each in plan.schedule_lengths(trainer))))
 
     def before_batch(self, run: Run) -> None:
-        self._witness.note(run.batches)
-        optimizers = run.trainer.optimizers
+        self._witness.copies[run.batches] = self._witness.copy()
+        optimizers = run.trainer.strategy.optimizers
         rate = optimizers[0].param_groups[0].get("lr") if optimizers else None
         self._rate = rate if type(rate) is float else plan.kept_rate(rate)
         if run.probing and (run.batches <= STUDIED or self._lingers()):
@@ -128,15 +129,17 @@ class LossMonitor(Observer):
         elif run.probing:
             run.report(self._watch.checks())
         self._show(run, new)
+        if run.batches == DUE and not run.alone:
+            self._require_losses(run)
 
     def after_eval(self, run: Run) -> None:
         if run.trainer.state.fn != "fit":
             return
         metrics = run.trainer.callback_metrics
-        if self.monitor and self.monitor not in metrics and run.trainer.world_size == 1:
-            raise UsageError(unknown("monitor", self.monitor, metrics) + f" Logged: {', '.join(metrics)}.")
         name = self._watch.val.name if self._watch.val else self.monitor or _choose(metrics)
         found = [each for each in run.gather((name, float(metrics[name])) if name in metrics else None) if each]
+        if self.monitor and not found:
+            raise UsageError(unknown("monitor", self.monitor, metrics) + f" Logged: {', '.join(metrics) or 'nothing'}.")
         if found:
             name = found[0][0]
             if not self._watch.val:
@@ -149,8 +152,8 @@ class LossMonitor(Observer):
             run.report(self._watch.ending())
         else:
             run.report(rule.skipped("training_step neither returns a loss nor logs one") for rule in self.rules)
-        if missing := [name for name in self.losses if name not in self._watch.losses]:
-            raise Skip(unknown("loss", missing[0], LoggedValues.names(run.trainer)))
+        if 0 < run.batches < DUE:
+            self._require_losses(run)
 
     def describe(self, run: Run) -> None:
         if charts := self._watch.charts():
@@ -159,6 +162,14 @@ class LossMonitor(Observer):
         is_kept = any(getattr(each, "restore_best", None) is not None for each in run.trainer.callbacks)
         if val and val.best and not (best and is_kept):  # EarlyStopping's best is the one whose weights are kept
             run.record.best = val.best
+
+    def _require_losses(self, run: Run) -> None:
+        for name in self.losses:
+            if name not in self._watch.losses:
+                logged = LoggedValues.names(run.trainer)
+                raise UsageError(
+                    unknown("loss", name, logged) + f" training_step logs: {', '.join(logged) or 'nothing'}."
+                )
 
     def _keep(self, run: Run, name: str, loss: Tensor, factor: int) -> None:
         row = (run.batches, run.step, run.batch_idx, factor, loss.mean() if loss.ndim else loss, self._rate)

@@ -1,5 +1,6 @@
 """What went first when a loss became non-finite, from evidence that costs an ordinary step no host read."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,18 +21,23 @@ class Witness:
             if weight.requires_grad and weight.ndim == 1 and 0 < len(weight) <= WITNESS_SIZE
         )
         self.name, weight = next(small, ("", None))
-        self.weight = None if weight is None else weight.detach()
-        self.copies: dict[int, Tensor] = {}
+        self.weight = torch.zeros(1) if weight is None else weight.detach()
+        self.copy: Callable[[], Tensor | bytes] = self.weight.clone
+        if self.weight.is_cpu and self.weight.is_contiguous():  # a tenth of the cost of a call into torch
+            self.copy = self.weight.view(torch.uint8).numpy().tobytes
+        self.copies: dict[int, Tensor | bytes] = {}
+        """By the number of the batch that was about to begin."""
 
-    def note(self, number: int) -> None:
-        if self.weight is not None:
-            self.copies[number] = self.weight.clone()
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A pickled callback must not take the weight along."""
+        return Witness, ()
 
     def testify(self, number: int) -> tuple[str, str | None] | None:
         """What went first, given that the batch with this number had the first non-finite loss."""
-        if number not in self.copies:
+        if not self.name or (copy := self.copies.get(number)) is None:
             return None
-        return ("forward", None) if _is_finite(self.copies[number]) else ("gradient", self.name)
+        weight = torch.frombuffer(bytearray(copy), dtype=self.weight.dtype) if isinstance(copy, bytes) else copy
+        return ("forward", None) if _is_finite(weight) else ("gradient", self.name)
 
 
 def in_replay(trace: Trace, module: Any) -> tuple[str, str | None] | None:

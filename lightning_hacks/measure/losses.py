@@ -58,7 +58,7 @@ def average_ranks(windows: list[np.ndarray]) -> np.ndarray:
 
 
 class LoggedValues:
-    """What `training_step` passed to `self.log`, read from Lightning's store: `callback_metrics` may be a collective."""
+    """What `training_step` passed to `self.log`, from Lightning's store: `callback_metrics` may be a collective."""
 
     def __init__(self) -> None:
         self._seen: dict[str, tuple[Any, ...]] = {}

@@ -56,7 +56,9 @@ def divergence(curve: Curve, context: Context) -> Episode | None:
     below = np.flatnonzero(levels < halfway)
     since = int(curve.bins[FIRST, min(-1, (below[-1] + 1 - len(levels)) * width)] if len(below) else curve.start)
     message = f"{context.name} has risen to {levels[-1]:.4g} from the {low:.4g} {whence}."
-    finding = DIVERGENCE.finding(message, subject=context.name, step=curve.now, since=since, level=levels[-1], low=low)
+    finding = DIVERGENCE.finding(
+        message, subject=context.name, step=curve.now, since=since, lasted=curve.now - since, level=levels[-1], low=low
+    )
     return Episode(finding, since, min(halfway, low + abs(low) / 4))
 
 

@@ -30,6 +30,14 @@ class Episodes:
         """Whether the condition is open, or lasted long enough to have done harm."""
         return code in self.known and self.known[code]["finding"]["severity"] != "info"
 
+    def evidence(self, code: str) -> dict[str, Any]:
+        """That of the latest finding, unless it has become a note."""
+        return self.known[code]["finding"]["evidence"] if self.is_loud(code) else {}
+
+    def dismiss(self, code: str, now: int) -> Finding:
+        """End a condition that has turned out to be something else."""
+        return Finding(**self.known.pop(code)["finding"] | {"severity": "info", "resolved_at": now})
+
     def note(self, episode: Episode, now: int) -> Finding:
         code, since, earlier = episode.finding.code, episode.since, 0
         if last := self.known.get(code):

@@ -33,13 +33,13 @@ def overfitting(val: Curve, train: Curve, name: str, sign: int, best: tuple[floa
         return None
     width = max(1, len(means) // 10)
     levels = stats.row_medians(np.lib.stride_tricks.sliding_window_view(means, width))
-    at, held = int(levels.argmin()), max(3, len(means) // 6)
+    at, held = int(levels.argmin()), max(3, len(means) // 10)
     low, now = float(levels[at]), stats.quantile(means[-held:], 0.3)
     least = (WORSE if sign > 0 else WORSE_SCORE) * abs(low)
     if at + width + held > len(means) or now - low <= least:
         return None
     since = int(val.bins[LAST, at + width // 2])
-    if now - low < BEYOND_NOISE * stats.noise(means[at:]) / math.sqrt(min(width, held)):
+    if now - low < BEYOND_NOISE * stats.roughness(means[at:]) * math.sqrt(1 / width + 1 / held):
         return None
     if not (fall := _training_fall(train, since)):
         return None

@@ -101,7 +101,8 @@ def at_chance(curve: Curve, context: Context) -> Episode | None:
         slack = near * chance + (2 * math.hypot(error, late.error / 2) if context.chance else 0)
         if -slack < late.level - chance < (2 if context.chance else 1) * slack:
             since, about = _onset(curve, begin, fit), "about " * (error > 0.01 * chance)
-            message = f"{context.name} has sat at {late.level:#.3g} since step {since}, and {about}{chance:#.3g} is {meaning}."
+            message = f"{context.name} has sat at {late.level:#.3g} since step {since}, "
+            message += f"and {about}{chance:#.3g} is {meaning}."
             evidence = {"since": since, "level": late.level, "chance": chance}
             finding = AT_CHANCE.finding(message, subject=context.name, step=curve.now, **evidence)
             return Episode(finding, since, late.level - 2 * NEAR_CHANCE * chance)

@@ -14,7 +14,7 @@ SCHEDULE = Rule(
     why="Most of the run is spent at a rate that nobody chose, often too small to learn with.",
     fix="Set 'interval' in the lr_scheduler dict of configure_optimizers to the unit that the schedule counts in: "
     "'step' or 'epoch' (the default).",
-    caveat="A learning-rate range test rises throughout on purpose, and ReduceLROnPlateau may take the rate to nothing.",
+    caveat="A learning-rate range test rises throughout on purpose, and ReduceLROnPlateau may go down to nothing.",
     explains=("plateau", "at-chance", "divergence"),
 )
 
@@ -24,7 +24,8 @@ PER_EPOCH = "If the schedule counts steps, set 'interval': 'step' in the lr_sche
 MIN_POINTS = 16
 DEAD = 0.01  # of the highest rate; step decays end here, but only after half of the run or more
 EARLY = 0.2  # of the run: the latest that a dead rate is blamed on the interval
-LATE = 0.6  # of the planned run: no warm-up takes longer, and one cycle peaks by half-way
+LATE, PEAKED = 0.6, 0.55  # of the planned run: when to judge, and the latest peak; one cycle peaks by half-way
+GROWTH = 1.2  # of the rate over the last half of the run so far
 RESTART = 1.5  # a rise in the rate by this factor accounts for a rise in the loss
 MISFIT = 3  # times too long or short for its interval that a schedule must be, beyond ending a run early
 
@@ -58,7 +59,7 @@ def _still_warming(curve: Curve, context: Context, rates: np.ndarray, steps: np.
     planned, half = context.total_steps, len(rates) // 2
     if not planned or curve.now < LATE * planned or (rates[1:] < rates[:-1] * (1 - 1e-9)).any():
         return None
-    if rates[-1] < 1.2 * rates[half] or rates[-1] <= rates[len(rates) * 2 // 3]:
+    if rates[-1] < GROWTH * rates[half] or steps[rates.argmax()] < PEAKED * planned:
         return None
     is_stairs = (rates[1:] == rates[:-1]).any() or not np.allclose(
         np.diff(rates), np.diff(rates).mean(), rtol=0.6, atol=0

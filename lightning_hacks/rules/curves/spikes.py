@@ -30,7 +30,6 @@ MIN_UNDONE = 0.01  # of the whole fall, so that jitter around nothing is no spik
 # Jumps are ratios, set against excursions: how far the highest point of a group is from its median.
 SPIKE = 9  # median excursions; the worst batch noise in real healthy runs reaches about 7
 RECORD, LINGERING_RECORD = 2.5, 1.5  # times the largest excursions so far; batch noise does not outlast its batch
-HEAVY_TAIL = 0.7  # of the ratio of the largest excursions to the median one, by which such a tail may go on
 MODEST, LONG_RECORD = math.log(1.3), 256  # a one-point jump under 30% needs this many points to be judged against
 # A jump that is all of these times the level, the first loss and the median excursion counts even if it is frequent.
 HUGE_JUMP, HUGE_PEAK, HUGE_SPIKE = math.log(20), 5, 5
@@ -56,7 +55,7 @@ def spikes(curve: Curve, name: str, scale: int, after: float) -> list[Finding]:
             continue
         lingers = np.count_nonzero(scaled[at - 2 : at + 3] - middles[group - 1] > max(2 * typical, jump / 4)) >= 3
         record = 0 if after > -math.inf else _record(curve, groups[: group - lingers], tail[STEP, begin - GROUP])
-        least = _least_spike(typical, _frequent(curve, groups), record, lingers)
+        least = _least_spike(curve, groups, typical, record, lingers)
         is_huge = jump > HUGE_JUMP and peak > HUGE_PEAK * curve.first
         if is_huge or (jump > least and (lingers or jump > MODEST or at >= LONG_RECORD)):
             found.append(_spike(name, tail[:, at], base, is_exact=scale == 0))
@@ -64,17 +63,14 @@ def spikes(curve: Curve, name: str, scale: int, after: float) -> list[Finding]:
     return found
 
 
-def _least_spike(typical: float, frequent: float, record: float, lingers: bool) -> float:
-    if lingers:
-        return max(SPIKE * typical, LINGERING_RECORD * max(record, frequent))
-    tail = HEAVY_TAIL * frequent * min(SPIKE, frequent / typical) if typical else 0
-    return max(SPIKE * typical, RECORD * max(record, frequent), tail)
+def _least_spike(curve: Curve, groups: np.ndarray, typical: float, record: float, lingers: bool) -> float:
+    lately, overall = _frequent(groups[:, [0, GROUP // 2, -1]].T), _frequent(_spans(curve, math.inf))
+    return max(SPIKE * typical, (LINGERING_RECORD if lingers else RECORD) * max(record, lately, overall))
 
 
-def _frequent(curve: Curve, groups: np.ndarray) -> float:
-    """The fourth largest excursion either way, lately or in the whole run: what comes so often is noise."""
-    lately = groups[:, [0, GROUP // 2, -1]].T
-    return max(np.sort(np.diff(each, axis=0).max(0))[-4] for each in (lately, _spans(curve, math.inf)))
+def _frequent(spans: np.ndarray) -> float:
+    """The fourth largest excursion either way: what comes so often is noise."""
+    return np.sort(np.diff(spans, axis=0).max(0))[-4]
 
 
 def _record(curve: Curve, groups: np.ndarray, before: float) -> float:

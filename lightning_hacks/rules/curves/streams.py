@@ -162,9 +162,7 @@ class Training(Stream):
             return []
         # Between two looks of a long run, each scale is examined as often as half of its tail is new.
         scales = [k for k in range(len(curve.tails)) if is_due or curve.count % (ZOOM**k * TAIL // 2) == 0]
-        waves = (oscillation.oscillation(curve, context, scale) for scale in scales)
-        found = [next(filter(None, waves), None), divergence.divergence(curve, context)]
-        verdicts: list[Verdict] = [episodes.note(each, curve.now) for each in found if each]
+        verdicts = self._instability(scales)
         # The jumps and the flat stretches of an unstable run are its aftermath, not further faults.
         is_unstable = episodes.is_loud(divergence.DIVERGENCE.code) or episodes.is_open(oscillation.OSCILLATION.code)
         if not is_unstable:
@@ -183,6 +181,19 @@ class Training(Stream):
     def _last_look(self) -> list[Verdict]:
         return replace(self, context=replace(self.context, has_ended=True))._look(True)
 
+    def _instability(self, scales: list[int]) -> list[Verdict]:
+        curve, episodes, verdicts = self.curve, self.episodes, list[Verdict]()
+        wave = next(filter(None, (oscillation.oscillation(curve, self.context, scale) for scale in scales)), None)
+        if wave:
+            verdicts.append(episodes.note(wave, curve.now))
+        period = episodes.evidence(oscillation.OSCILLATION.code).get("period", 0)
+        rise = divergence.divergence(curve, self.context)
+        if rise and curve.now - rise.since > period:
+            verdicts.append(episodes.note(rise, curve.now))
+        elif wave and 0 < episodes.evidence(divergence.DIVERGENCE.code).get("lasted", 0) <= period:
+            verdicts.append(episodes.dismiss(divergence.DIVERGENCE.code, curve.now))  # it was the first crest
+        return verdicts
+
     def _spikes(self, scales: list[int]) -> list[Verdict]:
         """One finding names the first spike, and counts those that follow."""
         verdicts: list[Verdict] = []
@@ -197,11 +208,10 @@ class Training(Stream):
 
 @dataclass
 class Validation(Stream):
-    """A validation metric. Its curve is kept with the sign that makes lower better."""
+    """A validation metric. Its curve is kept with the sign that makes lower better. A score may be NaN; a loss not."""
 
     name: str = "val_loss"
     sign: int = 1
-    is_loss: bool = True
     train: Curve | None = None
 
     @property
@@ -211,7 +221,7 @@ class Validation(Stream):
 
     def push(self, new: np.ndarray) -> list[Verdict]:
         """Take no more points than `curve.missing`, so that `best` knows nothing that a look should not."""
-        verdicts = self._first_bad(self.name, new) if self.is_loss else []
+        verdicts = self._first_bad(self.name, new) if self.sign > 0 else []
         new = new[:, np.isfinite(new[VALUE])]
         new[VALUE] *= self.sign
         if new.shape[1]:
@@ -230,7 +240,7 @@ class Validation(Stream):
             status = rule.skipped(f"needs {overfitting.MIN_CHECKS} validation values, and has {count}")
         else:
             status = rule.passed() if self.train and self.train.count else rule.skipped("no training loss to compare")
-        return [status, values.NON_FINITE.passed()] if count and self.is_loss else [status]
+        return [status, values.NON_FINITE.passed()] if count and self.sign > 0 else [status]
 
     def _screen(self, new: np.ndarray) -> list[Verdict]:
         return []

@@ -11,7 +11,6 @@ from lightning_hacks.rules.curves.context import Chance, Context
 from lightning_hacks.rules.curves.overfitting import OVERFITTING
 from lightning_hacks.rules.curves.streams import Training, Validation
 from lightning_hacks.rules.curves.summary import STEP, points
-from lightning_hacks.rules.metric_names import is_loss
 
 
 class Watch:
@@ -28,7 +27,7 @@ class Watch:
 
     def validate(self, name: str, mode: str) -> None:
         """Name the validation metric."""
-        self.val = Validation(name=name, sign=1 if mode == "min" else -1, is_loss=mode == "min" and is_loss(name))
+        self.val = Validation(name=name, sign=1 if mode == "min" else -1)
         self._link()
 
     def push(self, losses: Mapping[str, np.ndarray], val: np.ndarray | None = None) -> list[Verdict]:
