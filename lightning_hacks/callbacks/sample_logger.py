@@ -124,6 +124,8 @@ class SampleLogger(Observer):
         self._collecting = False
 
     def finish(self, run: Run) -> None:
+        if self._looked_at is not None and self._looked_at >= run.step - 1:
+            self._album.forget(self._looked_at)
         self._look(run, last=True)
         self._fixed, self._real = None, []
 
@@ -150,23 +152,24 @@ class SampleLogger(Observer):
             self._look(run)
 
     def _look(self, run: Run, *, last: bool = False) -> None:
+        step = None if last else run.step
         if self._fixed is not None:
             with self._excused(run):
-                self._show(run, self._outputs(run, self._fixed))
+                self._show(run, self._outputs(run, self._fixed, step))
         if self.generate is not None:
             with run.attempt(COLLAPSED_OUTPUTS):
                 made = generated(run.module, self.generate)
                 real = np.concatenate(self._real) if self._real and self._real[0].shape[1:] == made.shape[1:] else None
                 run.report(self._variety.judge(made, real, run.step, last=last))
-                self._show(run, self._album.add_generated(made, real, run.step))
+                self._show(run, self._album.add_generated(made, real, step))
 
-    def _outputs(self, run: Run, fixed: FixedSet) -> list[View]:
+    def _outputs(self, run: Run, fixed: FixedSet, step: int | None) -> list[View]:
         reading, split = fixed.read(run.module, self.hints), _SPLITS[fixed.stage]
         if reading.job == "classification" and reading.form.kind in ("image", "signal"):
             shown, worst = self._album.choose(reading)
             fixed.add_saliency(run.module, reading, shown + worst, self.hints)
         inputs = self._album.add_inputs(reading, split) if self._collecting else []
-        return inputs + self._album.add_outputs(reading, split, run.step)
+        return inputs + self._album.add_outputs(reading, split, step)
 
     def _show(self, run: Run, views: list[View]) -> None:
         if views and (writer := run.tensorboard) is not None:

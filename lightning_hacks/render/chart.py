@@ -1,7 +1,7 @@
 """Lay a chart out in percent of its plot area, for the page to draw as SVG and for TensorBoard as a picture.
 
-A chart is plain JSON: `series`, and perhaps a `title`, the label `x`, a `y_range` and `log`. A series has a `style`
-(line, dashes or dots), a `tone`, `y`, and perhaps `x` and a `name`. A value of None leaves a gap.
+A chart is plain JSON: `series`, and perhaps a `title`, the label `x`, `x_range`, `y_range`, `margin` and `log`.
+A series has a `style` (line, dashes or dots), a `tone`, `y`, and perhaps `x` and a `name`. None leaves a gap.
 """
 
 import math
@@ -41,7 +41,8 @@ class Axis:
     log: bool = False
 
     @classmethod
-    def around(cls, values: np.ndarray, *, log: bool = False, margin: float = MARGIN) -> "Axis":
+    def around(cls, values: Any, *, log: bool = False, margin: float = MARGIN) -> "Axis":
+        values = np.array(values, float)
         values = values[np.isfinite(values) & (values > 0 if log else True)].clip(-1e300, 1e300)
         values = np.log10(values) if log else values
         low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
@@ -93,9 +94,9 @@ class Layout:
 def lay_out(chart: Mapping[str, Any]) -> Layout:
     ys = [np.array(each["y"], float) for each in chart["series"]]
     xs = [np.array(each.get("x") or range(len(y)), float) for each, y in zip(chart["series"], ys)]
-    scattered = any(each["style"] == "dots" for each in chart["series"])
-    x_axis = Axis.around(np.array(chart.get("x_range") or np.concatenate(xs), float), margin=MARGIN * scattered)
-    y_axis = Axis.around(np.array(chart.get("y_range") or np.concatenate(ys), float), log=bool(chart.get("log")))
+    margin = chart.get("margin", MARGIN * any(each["style"] == "dots" for each in chart["series"]))
+    x_axis = Axis.around(chart.get("x_range") or np.concatenate(xs), margin=margin)
+    y_axis = Axis.around(chart.get("y_range") or np.concatenate(ys), log=bool(chart.get("log")))
     strokes = []
     for each, x, y in zip(chart["series"], xs, ys):
         points = np.stack([x_axis.place(x), (100 - y_axis.place(y)).round(2)], 1)

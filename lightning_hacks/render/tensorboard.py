@@ -8,8 +8,8 @@ from typing import Any
 from lightning_hacks.findings import Finding
 from lightning_hacks.record import Record
 from lightning_hacks.render import terminal
+from lightning_hacks.rules.gaps import LEVELS
 
-LEVELS = ("human", "train", "train_dev", "dev", "test")
 _BY_LAYER = {
     "grad_norm": "Gradient norm",
     "weight_norm": "Weight norm",

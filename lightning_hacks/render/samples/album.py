@@ -19,7 +19,10 @@ CLIPS = 2  # samples that can be listened to
 
 
 class Album:
-    """Each method takes in one look, and returns the views that it changed."""
+    """Each method takes in one look, and returns the views that it changed.
+
+    A `step` of None means the final weights.
+    """
 
     def __init__(self, hints: Hints) -> None:
         self.hints = hints
@@ -40,6 +43,11 @@ class Album:
         worst = sorted(range(len(samples)), key=lambda index: -samples[index].error)[:count]
         return self._fixed, [index for index in worst if samples[index].error > 0]
 
+    def forget(self, step: int) -> None:
+        """Drop a look that the final one is about to repeat."""
+        for name, rows in self._history.items():
+            self._history[name] = [row for row in rows if row["label"] != _label(step)]
+
     def add_inputs(self, reading: Reading, split: str) -> list[View]:
         shown = [reading.samples[index] for index in _representatives(reading, self.hints.count)]
         cells = Cells(reading, shown, self.hints)
@@ -50,18 +58,18 @@ class Album:
             self._input_rows.append(_row("target", cells.target, shown))
         if cells.inputs.is_visual:
             low, high = map(number, cells.inputs.extent)
-            self._input_notes.append(f"{split.title()} values span {low} to {high}: {cells.inputs.scale()}.")
+            self._input_notes.append(f"In {split} ({low} to {high}), {cells.inputs.scale()}.")
         elif not self.hints.decode:
             self._input_notes.append("Pass decode= to SampleLogger to read the ids as text.")
         note = " ".join(["As they reach the first layer, after augmentation.", *self._input_notes])
         return self._keep([_grid("inputs", "What the model receives", note, self._input_rows)])
 
-    def add_outputs(self, reading: Reading, split: str, step: int) -> list[View]:
+    def add_outputs(self, reading: Reading, split: str, step: int | None) -> list[View]:
         if reading.job == "none":
             return []
         fixed, worst = ([reading.samples[index] for index in chosen] for chosen in self.choose(reading))
         cells = Cells(reading, fixed + worst, self.hints)
-        among = f"{len(reading.samples):,} {split} samples at step {step:,}"
+        among = f"{len(reading.samples):,} {split} samples {_when(step)}"
         views = [self._predictions(cells, fixed, split, step), *summaries.summarise(reading, cells.name, among)]
         self._views.pop("mistakes", None)
         if worst:
@@ -75,10 +83,10 @@ class Album:
             sounds |= {"target": [each.target for each in fixed], "output": [each.prediction for each in fixed]}
         return self._keep([*views, *self._audio(sounds)])
 
-    def add_generated(self, made: np.ndarray, real: np.ndarray | None, step: int) -> list[View]:
+    def add_generated(self, made: np.ndarray, real: np.ndarray | None, step: int | None) -> list[View]:
         """Noise from an untrained generator has no telling shape, so the form is guessed from real data if possible."""
         form = Form("text") if made.dtype.kind == "O" else guess_form(made if real is None else real, self.hints)
-        title, label = "Generated samples", f"step {step:,}"
+        title, label = "Generated samples", _label(step)
         if form.kind == "table":
             rows = self._extend("generated", {"label": label, "chart": _cloud(made, real, label)})
             note = "The first two values of each sample, drawn with the same seed at each step."
@@ -89,7 +97,7 @@ class Album:
         rows = self._extend("generated", _row(label, painter.cell, shown))
         note = "The same seed at each step."
         if painter.is_visual:
-            note += f" Each row has its own scale; at {label}, {painter.scale()}."
+            note += f" Each row has its own scale; in the latest, {painter.scale()}."
         if real is not None and painter.is_visual:
             examples = list(form.arrange(real)[: len(shown)])
             rows = [*rows, _row("real", Painter(form.kind, examples, self.hints).cell, examples)]
@@ -98,8 +106,8 @@ class Album:
             [_grid("generated", title, note, rows if painter.is_visual else rows[-3:]), *self._audio(sounds)]
         )
 
-    def _predictions(self, cells: Cells, fixed: list[Sample], split: str, step: int) -> View:
-        history = self._extend("predictions", _row(f"step {step:,}", cells.prediction, fixed))
+    def _predictions(self, cells: Cells, fixed: list[Sample], split: str, step: int | None) -> View:
+        history = self._extend("predictions", _row(_label(step), cells.prediction, fixed))
         if cells.job == "tokens" and len(history) > 2:  # there is room for few columns of text
             history = [history[0], history[-1]]
         rows = [*_given(cells, fixed), *history]
@@ -119,7 +127,6 @@ class Album:
         return [{"kind": "audio", "name": "audio", "title": "Listen", "note": note, "clips": clips, "rate": rate}]
 
     def _extend(self, name: str, row: Row) -> list[Row]:
-        """A second look at one step, as after the best weights are restored, replaces the first."""
         rows = [*(each for each in self._history[name] if each["label"] != row["label"]), row]
         self._history[name] = rows[:1] + rows[1:][-(FRAMES - 1) :]
         return self._history[name]
@@ -127,6 +134,14 @@ class Album:
     def _keep(self, views: list[View]) -> list[View]:
         self._views |= {view["name"]: view for view in views}
         return views
+
+
+def _label(step: int | None) -> str:
+    return "final" if step is None else f"step {step:,}"
+
+
+def _when(step: int | None) -> str:
+    return "with the final weights" if step is None else f"at {_label(step)}"
 
 
 def _representatives(reading: Reading, count: int) -> list[int]:
