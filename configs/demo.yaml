@@ -12,7 +12,9 @@ trainer:
     - class_path: lightning_hacks.Hacks
     - class_path: lightning_hacks.GapAnalysis
       init_args:
-        human_level: 0.01 # an assumption, not a measurement
+        human_level: 0.01
+        human_assumed: true # nobody has measured people on these digits
+        budget: 0.3
     - class_path: lightning_hacks.EarlyStopping
       init_args:
         monitor: val_acc

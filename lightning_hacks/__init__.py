@@ -27,6 +27,7 @@ _HOMES = {
     "StopRule": "stop_rule",
     "TransferMonitor": "callbacks.transfer_monitor",
     "analyze_gaps": "rules.gaps",
+    "annotator_error": "rules.human",
     "diagnose": "diagnosis",
     "inspect_data": "inspection",
     "load_report": "record",

@@ -31,12 +31,12 @@ class Finding:
 
 @dataclass
 class Check:
-    """How a rule ended. `broken` marks a check that was skipped because it raised."""
+    """How a rule ended. `voided` marks a skip that cancels any pass: the check raised, or its finding is ignored."""
 
     code: str
     status: Literal["fired", "passed", "skipped"]
     reason: str | None = None
-    broken: bool = False
+    voided: bool = False
 
 
 @dataclass

@@ -89,10 +89,10 @@ class Record:
         return known if is_news else None
 
     def _set_status(self, check: Check) -> None:
-        """Firing outranks breaking, which outranks passing: a check that broke half-way has not cleared the run."""
+        """A pass outranks a skip, but a check that broke half-way has not cleared the run."""
 
         def weight(check: Check) -> tuple[bool, bool, bool]:
-            return check.status == "fired", check.broken, check.status == "passed"
+            return check.status == "fired", check.voided, check.status == "passed"
 
         for index, known in enumerate(self.checks):
             if known.code == check.code:

@@ -120,4 +120,4 @@ class Run:
             raise error
         else:
             reason = f"the check failed: {type(error).__name__}: {error}"
-            self.report(Check(rule.code, "skipped", reason, broken=True) for rule in rules)
+            self.report(Check(rule.code, "skipped", reason, voided=True) for rule in rules)

@@ -51,7 +51,7 @@ def test_a_check_that_broke_half_way_has_not_passed():
     record = Record()
     record.add([Check("plateau", "passed"), Check("plateau", "skipped", "too short")])
     assert status(record, "plateau") == "passed"
-    record.add([Check("plateau", "skipped", "it raised", broken=True), Check("plateau", "passed")])
+    record.add([Check("plateau", "skipped", "it raised", voided=True), Check("plateau", "passed")])
     assert status(record, "plateau") == "skipped"
 
 

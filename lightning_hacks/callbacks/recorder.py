@@ -86,7 +86,6 @@ class Recorder(Callback):
         for observer in self._listeners["restore"]:
             observer.restore(self.run)
         self._together("finish")
-        self._close()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._open()
@@ -103,12 +102,15 @@ class Recorder(Callback):
         if not trainer.sanity_checking:
             self._together("after_eval")
         self.run.stage, self.run.dataloader_idx = "train", 0
-        if trainer.state.fn != "fit":
-            self._close()
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
     on_test_end = on_validation_end
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """The progress bar has finished by now, so the summary comes last."""
+        if self.publisher.is_open:
+            self._close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self.publisher.is_open:
@@ -210,5 +212,5 @@ class Recorder(Callback):
 
     def _screened(self, verdict: Verdict) -> Verdict:
         if isinstance(verdict, Finding) and not all(each.screen(verdict) for each in self._listeners["screen"]):
-            return Check(verdict.code, "skipped", "ignored")
+            return Check(verdict.code, "skipped", "ignored", voided=True)
         return verdict

@@ -42,11 +42,12 @@ def main(args: argparse.Namespace) -> int:
     from lightning_hacks.demo.models import DigitClassifier
     from lightning_hacks.render.terminal import say
 
-    logging.getLogger("lightning").setLevel(logging.WARNING)
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")  # advice on workers, which data this small does not need
     L.seed_everything(0, verbose=False)
     _, data_options, model_options = BUGS.get(args.bug, ("", {}, {}))
+    gaps = GapAnalysis(human_level=HUMAN_LEVEL, human_assumed=True, budget=0.3)  # enough for curves in so short a run
     trainer = L.Trainer(
         accelerator="cpu",
         devices=args.devices,
@@ -55,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
         log_every_n_steps=10,
         enable_checkpointing=False,
         enable_model_summary=False,
-        callbacks=[Hacks(), GapAnalysis(human_level=HUMAN_LEVEL), EarlyStopping("val_acc", mode="max")],
+        callbacks=[Hacks(), gaps, EarlyStopping("val_acc", mode="max")],
     )
     if trainer.is_global_zero:
         say("Training on MNIST digits pooled to 8x8, and judging on the UCI digits, which other people wrote.")

@@ -6,12 +6,12 @@ from rich.table import Table
 from rich.text import Text
 
 from lightning_hacks.findings import Rule
-from lightning_hacks.render.terminal import COLOURS, indented, show
+from lightning_hacks.render.terminal import COLOURS, Indented, show
 
 
 def show_rule(rule: Rule) -> None:
     show(Text.assemble((rule.severity, COLOURS[rule.severity]), "  ", (rule.code, "bold")))
-    show(indented(*(Text.assemble((f"{title}: ", "bold"), body) for title, body in _parts(rule).items())))
+    show(Indented(*(Text.assemble((f"{title}: ", "bold"), body) for title, body in _parts(rule).items())))
 
 
 def show_index(rules: Iterable[Rule]) -> None:

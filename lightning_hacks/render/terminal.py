@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from rich import get_console
-from rich.console import Console, Group, RenderableType
-from rich.padding import Padding
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.segment import Segment
 from rich.text import Text
 from tqdm import tqdm
 
@@ -43,7 +43,7 @@ def remark(finding: Finding, effects: Sequence[Finding] = ()) -> RenderableType:
     lines = [text(f"{finding.message} {finding.fix}")]
     if effects:
         lines.append(text(f"This also explains: {_names(effects)}.", "dim"))
-    return Group(_heading(finding), indented(*lines))
+    return Group(_heading(finding), Indented(*lines))
 
 
 def show_findings(record: Record, news: Sequence[Finding]) -> None:
@@ -54,7 +54,7 @@ def show_findings(record: Record, news: Sequence[Finding]) -> None:
         if id(cause) in fresh and cause.severity != "info":
             show(remark(cause, effects))
         elif late := [each for each in effects if id(each) in fresh]:
-            show(indented(text(f"{cause.code} also explains: {_names(late)}.", "dim")))
+            show(Indented(text(f"{cause.code} also explains: {_names(late)}.", "dim")))
 
 
 def summary(record: Record) -> RenderableType:
@@ -76,7 +76,7 @@ def summary(record: Record) -> RenderableType:
     for section in (record.sections.get("stopping"), record.sections.get("transfer"), record.gaps):
         if section and section.get("summary"):
             lines.append(text(section["summary"]))
-    return Group(Text.assemble(("lightning_hacks", "bold"), f"  {tally}"), indented(*lines))
+    return Group(Text.assemble(("lightning_hacks", "bold"), f"  {tally}"), Indented(*lines))
 
 
 def show_summary(record: Record, report: str | None = None) -> None:
@@ -106,5 +106,12 @@ def _names(findings: Iterable[Finding]) -> str:
     return ", ".join(each.code + (f" ({each.subject})" if each.subject else "") for each in findings)
 
 
-def indented(*lines: RenderableType) -> RenderableType:
-    return Padding(Group(*lines), (0, 0, 0, 2), expand=False)
+class Indented:
+    """Unlike Rich's `Padding`, this leaves no spaces at the ends of lines."""
+
+    def __init__(self, *lines: RenderableType) -> None:
+        self.content = Group(*lines)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for line in console.render_lines(self.content, options.update_width(options.max_width - 2), pad=False):
+            yield from (Segment("  "), *line, Segment.line())
