@@ -2,16 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
-
-from torch.utils.data import DataLoader
 
 from lightning_hacks.callbacks.observer import Observer
-from lightning_hacks.findings import UsageError
 from lightning_hacks.measure.budget import FEWEST, Budget, check_budget
 from lightning_hacks.measure.evaluation import Evaluator
-from lightning_hacks.measure.sandbox import forked_rng
-from lightning_hacks.measure.sources import DEFAULT_BATCH, Source, check_data
+from lightning_hacks.measure.sources import DEFAULT_BATCH, Source
 from lightning_hacks.run import Run
 
 
@@ -26,11 +21,6 @@ class Evaluating(Observer):
         self.evaluator.steps = ()
         self._looks = 0
         self._account = Budget(self.budget)
-        self._sources: dict[str, Source] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """The Trainer's loaders need not pickle."""
-        return vars(self) | {"_sources": {}}
 
     def look(self, run: Run) -> None:
         """A moment during the fit at which all ranks can evaluate."""
@@ -51,24 +41,3 @@ class Evaluating(Observer):
         most = run.gather(most)[0]
         self._looks += most is not None
         return most
-
-
-def offered(run: Run, name: str) -> Any:
-    """What `NAME_dataloader()` of the data module or the module returns, if either has that method."""
-    for owner in (run.trainer.datamodule, run.module):
-        if method := getattr(owner, f"{name}_dataloader", None):
-            try:
-                with forked_rng(run.module.device, seed=0):
-                    found = first_loader(method())
-                check_data(f"{name}_dataloader()", found)
-            except Exception as error:
-                raise UsageError(f"{name}_dataloader() failed: {type(error).__name__}: {error}") from error
-            return found
-    return None
-
-
-def first_loader(loaders: Any) -> Any:
-    """The first of several evaluation loaders."""
-    members = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-    several = isinstance(members, list | tuple) and members and isinstance(members[0], DataLoader)
-    return members[0] if several else loaders

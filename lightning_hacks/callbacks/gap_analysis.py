@@ -3,18 +3,18 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, Literal
 
 from torchmetrics import Metric
 
-from lightning_hacks.callbacks.evaluating import Evaluating, first_loader, offered
-from lightning_hacks.findings import Finding, UsageError
+from lightning_hacks.callbacks.evaluating import Evaluating
+from lightning_hacks.findings import Finding, Skip, UsageError
 from lightning_hacks.measure.budget import Budget
 from lightning_hacks.measure.drift import fingerprint
-from lightning_hacks.measure.evaluation import MOST, Evaluator
-from lightning_hacks.measure.sandbox import forked_rng
-from lightning_hacks.measure.sources import Source, as_loader, check_data, check_size
+from lightning_hacks.measure.evaluation import Evaluator
+from lightning_hacks.measure.metrics import is_share
+from lightning_hacks.measure.sets import Sets
+from lightning_hacks.measure.sources import Source, check_data, check_size
 from lightning_hacks.rules import gaps, mismatch, slices
 from lightning_hacks.rules.human import best_baseline, check_baselines
 from lightning_hacks.rules.intervals import Level, spend
@@ -64,17 +64,22 @@ class GapAnalysis(Evaluating):
         budget: float = 0.05,
         dirpath: str | os.PathLike[str] | None = None,
     ) -> None:
+        self.given, self.train_size = {"dev": dev, "train": clean_train, "train_dev": train_dev}, train_size
         super().__init__(Evaluator(metric, predict, mode, slices), budget, dirpath)
-        self.given = {"dev": dev, "train_dev": train_dev, "clean_train": clean_train}
-        for name, data in self.given.items():
+        for name, data in {"dev": dev, "clean_train": clean_train, "train_dev": train_dev}.items():
             check_data(name, data)
         check_size("train_size", train_size)
         check_size("human_size", 1 if human_size is None else human_size)
         self.baselines = {} if human_level is None else check_baselines(human_level)
-        for level in self.baselines.values() if metric is None or human_size else ():
+        for level in self.baselines.values() if metric is None or human_size or is_share(metric) else ():
             if not 0 <= level <= 1:
-                raise ValueError(f"human_level must be a rate from 0 to 1, such as 0.01 for 1%, not {level:g}.")
-        self.human_assumed, self.human_size, self.train_size = human_assumed, human_size, train_size
+                other = " For other units, pass a metric." if metric is None else ""
+                raise ValueError(f"human_level is a rate from 0 to 1, such as 0.01 for 1%, not {level:g}.{other}")
+        self.human_assumed, self.human_size = human_assumed, human_size
+
+    def reset(self) -> None:
+        super().reset()
+        self._sets = Sets(self.given, self.train_size)
 
     def state_dict(self) -> dict[str, Any]:
         return {"looks": self._looks}
@@ -83,19 +88,31 @@ class GapAnalysis(Evaluating):
         self._looks = state_dict["looks"]
 
     def begin(self, run: Run) -> None:
-        self._account, self._sources, self.evaluator.steps = Budget(self.budget), {}, ()
-        self._prepare(run)
+        self._account, self._sets, self.evaluator.steps = Budget(self.budget), Sets(self.given, self.train_size), ()
+        self._sets.find_for_fit(run)
+        if self._sets.sources():
+            self._prepare(run)
+
+    def before_batch(self, run: Run) -> None:
+        self._sets.keep("train", run)
+
+    def before_eval_batch(self, run: Run) -> None:
+        if run.dataloader_idx == 0 and run.stage == "test":
+            self._sets.watch_test(run)
+        elif run.dataloader_idx == 0 and run.stage == "val" and run.trainer.state.fn == "fit":
+            self._sets.keep("dev", run)
 
     def look(self, run: Run) -> None:
         """Bias and variance are faults of the finished model, so only a mismatch is announced this early."""
-        if most := self._affordable(run, self._prepare(run)):
-            scores = self.evaluator.scores(run, self._sources, most)
-            result = self._judge(run, _levels(scores), {"final": False}, spend(gaps.EARLY_TAIL, self._looks))
+        sources = self._prepare(run)
+        if most := self._affordable(run, sources):
+            scores = self.evaluator.scores(run, sources, most)
+            result = self._judge(run, _levels(scores), {"final": False}, spend(gaps.TAIL, self._looks))
             run.report(v for v in result.verdicts() if isinstance(v, Finding) and v.code == gaps.DATA_MISMATCH.code)
 
     def finish(self, run: Run) -> None:
         if run.trainer.reload_dataloaders_every_n_epochs:
-            self._sources = {}
+            self._sets.find_for_fit(run)
         scores = self.evaluator.scores(run, self._prepare(run), detail=True)
         details = self._details(run, scores) | {"weights": run.gather(fingerprint(run.module))[0], "final": True}
         run.report(self._judge(run, _levels(scores), details).verdicts())
@@ -108,13 +125,12 @@ class GapAnalysis(Evaluating):
 
     def _test(self, run: Run) -> None:
         """The fit's levels stand if the weights are the same. Otherwise the sets that are at hand are scored again."""
-        known, weights = run.record.gaps or {}, run.gather(fingerprint(run.module))[0]
+        self._sets.find_for_test(run)
+        sources, known, weights = self._prepare(run), run.record.gaps or {}, run.gather(fingerprint(run.module))[0]
         same = math.isclose(known.get("weights") or math.nan, weights, rel_tol=1e-12)
-        limit = _on_all_ranks(run, run.trainer.limit_test_batches)
-        test = Source.of(first_loader(run.trainer.test_dataloaders), MOST, run.gather, limit)
-        sources = (self._sources or self._find_sources(run)) | {"test": test}
-        self._calibrate(run, sources)
         same = same and known["metric"] == self.evaluator.scale.name
+        if known and not same and "dev" not in sources:
+            raise Skip("the weights under test are not those of the fit's report, and there is no dev set: pass dev")
         wanted = {name: each for name, each in sources.items() if not same or name in ("dev", "test")}
         scores = self.evaluator.scores(run, wanted, detail=True)
         levels = {name: Level(**each) for name, each in known["estimates"].items() if name != "human"} if same else {}
@@ -126,12 +142,9 @@ class GapAnalysis(Evaluating):
         run.report(mismatch.dev_test_mismatch(mismatch.separate(dev, scores["test"].features)))
 
     def _prepare(self, run: Run) -> dict[str, Source]:
-        self._sources = self._sources or self._find_sources(run)
-        self._calibrate(run, self._sources)
-        return self._sources
-
-    def _calibrate(self, run: Run, sources: Mapping[str, Source]) -> None:
-        evaluator = self.evaluator
+        evaluator, sources = self.evaluator, self._sets.sources()
+        if not sources:
+            raise Skip("the steps fetch their own batches: pass clean_train and dev")
         if not evaluator.steps:
             evaluator.calibrate(run.module, sources.values())
         human, scale = self._human(), evaluator.scale
@@ -140,27 +153,6 @@ class GapAnalysis(Evaluating):
                 f"human_level={human.value:g} is worse than guessing, whose {scale.name} is {evaluator.guessing:.2g}. "
                 f"Are accuracy and error mixed up? The level is in units of {scale.name}: try {1 - human.value:g}."
             )
-
-    def _find_sources(self, run: Run) -> dict[str, Source]:
-        """Dev comes first, because its batch size is known to suit evaluation."""
-        trainer, fitting = run.trainer, run.trainer.state.fn == "fit"
-        found = dict(self.given)
-        for name in ("train_dev", "clean_train", *(() if fitting else ("train", "val"))):
-            with suppress(*(() if fitting else (UsageError,))):  # under `test`, the fit's sets may not be set up
-                found[name] = offered(run, name) if found.get(name) is None else found[name]
-        train = trainer.train_dataloader if fitting else found.get("train")
-        val = _validation_loader(run) if fitting else found.get("val")
-        sets = {
-            "dev": (found["dev"], val, MOST, trainer.limit_val_batches),
-            "train": (found["clean_train"], train, self.train_size, trainer.limit_train_batches),
-            "train_dev": (found["train_dev"], train if found["train_dev"] is not None else None, MOST, 1.0),
-        }
-        sources = {}
-        for name, (own, loader, most, limit) in sets.items():
-            if own is not None:
-                sources[name] = Source.of(as_loader(own, train if loader is None else loader), most, run.gather)
-            elif loader is not None and limit:
-                sources[name] = Source.of(loader, most, run.gather, _on_all_ranks(run, limit))
         return sources
 
     def _human(self) -> Level | None:
@@ -182,21 +174,19 @@ class GapAnalysis(Evaluating):
 
     def _data_notes(self, run: Run, dev: Score | None) -> list[str]:
         notes = []
-        for name, source in self._sources.items():
+        for name, source in self._sets.sources().items():
             if source.is_augmented():
                 remedy = "clean_train" if name == "train" else name
                 notes.append(f"Augmentation inflates the {gaps.label(name)} error: pass a clean view as {remedy}.")
             if source.indices is None:
-                notes.append(f"The {gaps.label(name)} set is a stream, so it is scored on its first examples.")
+                notes.append(f"The {gaps.label(name)} set cannot be sampled, so it is scored on its first batches.")
         if 0 < run.trainer.fit_loop.epoch_loop.batch_progress.total.ready < run.trainer.num_training_batches < math.inf:
             notes.append("The fit ended within its first epoch, so part of the train sample was never trained on.")
         if self.evaluator.slices and dev and not dev.slices:
-            notes.append("The slices are left out, because the loss is not known example by example.")
+            notes.append("The slices are left out, because the step's result is not known example by example.")
         return notes
 
-    def _judge(
-        self, run: Run, levels: dict[str, Level], details: dict[str, Any], tail: float = gaps.FINAL_TAIL
-    ) -> gaps.Gaps:
+    def _judge(self, run: Run, levels: dict[str, Level], details: dict[str, Any], tail: float = gaps.TAIL) -> gaps.Gaps:
         human = self._human()
         result = gaps.judge(levels | ({"human": human} if human else {}), self.evaluator.scale, tail)
         if self.baselines and not human:
@@ -220,16 +210,3 @@ class GapAnalysis(Evaluating):
 
 def _levels(scores: Mapping[str, Score]) -> dict[str, Level]:
     return {name: score.level for name, score in scores.items()}
-
-
-def _on_all_ranks(run: Run, limit: float) -> float:
-    return limit * run.trainer.world_size if isinstance(limit, int) else limit
-
-
-def _validation_loader(run: Run) -> Any:
-    """Lightning builds it late if the first epoch is not validated, and never if there is no `validation_step`."""
-    loaders, source = run.trainer.val_dataloaders, run.trainer.fit_loop.epoch_loop.val_loop._data_source
-    if loaders is None and run.trainer.limit_val_batches and source.is_defined():
-        with forked_rng(run.module.device, seed=0):
-            loaders = source.dataloader()
-    return first_loader(loaders)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_hacks.callbacks.evaluating import Evaluating, offered
-from lightning_hacks.findings import Skip
+from lightning_hacks.callbacks.evaluating import Evaluating
+from lightning_hacks.findings import Skip, Verdict
 from lightning_hacks.measure import drift
 from lightning_hacks.measure.budget import Budget
 from lightning_hacks.measure.evaluation import Evaluator
+from lightning_hacks.measure.sets import offered
 from lightning_hacks.measure.sources import Source, as_loader, check_data, check_size
 from lightning_hacks.rules import transfer
 from lightning_hacks.rules.intervals import Level, spend
@@ -66,7 +67,12 @@ class TransferMonitor(Evaluating):
         self._before: Score | None = None
         self._last: dict[str, Tensor] = {}
         self._frozen: set[str] = set()
+        self._sources: dict[str, Source] = {}
         self._next_reading = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The data module's loaders need not pickle."""
+        return vars(self) | {"_sources": {}}
 
     def state_dict(self) -> dict[str, Any]:
         """A resumed fit is still compared with the start of fine-tuning."""
@@ -140,23 +146,23 @@ class TransferMonitor(Evaluating):
             raise Skip("the weights are sharded in a form that cannot be read layer by layer")
         now, (frozen, pushed) = drift.sample(tensors), drift.frozen(run.module, run.trainer.optimizers)
         self._start = now | self._start
-        if judge and (throughout := frozen & self._frozen):
-            # A weight that moves with no gradient is moved on purpose, as a momentum teacher's is.
-            changed = drift.moved(self._last, now, throughout, transfer.MOVED)
-            still = drift.statistics_within(throughout - changed, now)
-            statistics = drift.moved(self._last, now, still, transfer.MOVED)
-            layers = (
-                [*dict.fromkeys(drift.layer_of(n) for n in now if n in s)] for s in (statistics, changed & pushed)
-            )
-            run.report(transfer.frozen_drift(*layers))
-        elif judge:
-            run.report(FROZEN_DRIFT.skipped("no layer is frozen"))
+        if judge:
+            run.report(self._judge_frozen(now, frozen & self._frozen, pushed))
         self._last, self._frozen = now, frozen
         sizes = {name: each.numel() for name, each in tensors.items()}
         by_layer = drift.drift(self._start, now, sizes, drift.layer_of)
         self._update_section(run, drift=[{"name": name, "drift": value} for name, value in by_layer.items()])
         groups = drift.drift(self._start, now, sizes, drift.grouping(now))
         run.scalars({f"hacks/drift/{name}": value for name, value in groups.items()})
+
+    def _judge_frozen(self, now: dict[str, Tensor], frozen: set[str], pushed: set[str]) -> list[Verdict]:
+        """A weight that moves with no optimizer behind it is moved on purpose, as a momentum teacher's is."""
+        if not frozen:
+            return [FROZEN_DRIFT.skipped("no layer is frozen")]
+        still = frozen - drift.moved(self._last, now, frozen, 0)
+        suspects = (drift.statistics_within(still, now), frozen & pushed)
+        moved = [drift.moved(self._last, now, names, transfer.MOVED) for names in suspects]
+        return transfer.frozen_drift(*([*{drift.layer_of(name): 0 for name in now if name in each}] for each in moved))
 
     def _update_section(self, run: Run, **news: Any) -> None:
         section = run.record.sections.setdefault("transfer", {"drift": [], "old_task": None})

@@ -44,37 +44,98 @@ def _shuffled(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return images[order], labels[order]
 
 
-class Digits(L.LightningDataModule):
-    """Train and train-dev are MNIST; dev and test are the UCI digits.
+def _rows(digits: tuple[Tensor, Tensor], start: int, stop: int | None = None) -> TensorDataset:
+    return TensorDataset(*(each[start:stop] for each in digits))
 
-    Args:
-        batch_size: For training.
-        scale: The value of a white pixel.
-        shuffle: Without it, the training digits come sorted by label.
-    """
 
-    def __init__(self, batch_size: int = 64, scale: float = 1.0, shuffle: bool = True) -> None:
-        super().__init__()
-        self.batch_size, self.scale, self.shuffle = batch_size, scale, shuffle
+def _joined(*sets: TensorDataset) -> TensorDataset:
+    return TensorDataset(*map(torch.cat, zip(*(each.tensors for each in sets))))
 
-    def setup(self, stage: str) -> None:
-        self.train, self.train_dev = self._split(*mnist(), at=4000)
-        self.dev, self.test = self._split(*uci(), at=900)
-        if not self.shuffle:
-            self.train = TensorDataset(*self.train[self.train.tensors[1].argsort()])
 
-    def _split(self, images: Tensor, labels: Tensor, at: int) -> tuple[TensorDataset, TensorDataset]:
-        images = images * self.scale
-        return TensorDataset(images[:at], labels[:at]), TensorDataset(images[at:], labels[at:])
+def _check(name: str, count: int, least: int, most: int) -> None:
+    if not least <= count <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {count}.")
+
+
+class _Splits(L.LightningDataModule):
+    train: TensorDataset
+    dev: TensorDataset
+    test: TensorDataset
+    batch_size, shuffle = 64, True
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(self.train, self.batch_size, shuffle=self.shuffle)
-
-    def train_dev_dataloader(self) -> DataLoader:
-        return DataLoader(self.train_dev, 256)
 
     def val_dataloader(self) -> DataLoader:
         return DataLoader(self.dev, 256)
 
     def test_dataloader(self) -> DataLoader:
         return DataLoader(self.test, 256)
+
+
+class Digits(_Splits):
+    """Train and train-dev are MNIST; dev and test are the UCI digits.
+
+    Args:
+        batch_size: For training.
+        scale: The value of a white pixel.
+        shuffle: Without it, the training digits come sorted by label.
+        uci_train: UCI digits to take from the test set and train on. Train-dev gets a quarter as many, to match.
+    """
+
+    def __init__(self, batch_size: int = 64, scale: float = 1.0, shuffle: bool = True, uci_train: int = 0) -> None:
+        super().__init__()
+        _check("uci_train", uci_train, 0, 600)
+        self.batch_size, self.scale, self.shuffle, self.uci_train = batch_size, scale, shuffle, uci_train
+
+    def setup(self, stage: str) -> None:
+        old, new = ((images * self.scale, labels) for images, labels in (mnist(), uci()))
+        trained, held_out = 900 + self.uci_train, 900 + self.uci_train * 5 // 4
+        self.train = _joined(_rows(old, 0, 4000), _rows(new, 900, trained))
+        self.train_dev = _joined(_rows(old, 4000), _rows(new, trained, held_out))
+        self.dev, self.test = _rows(new, 0, 900), _rows(new, held_out)
+        if not self.shuffle:
+            self.train = TensorDataset(*self.train[self.train.tensors[1].argsort()])
+
+    def train_dev_dataloader(self) -> DataLoader:
+        return DataLoader(self.train_dev, 256)
+
+
+class MnistDigits(_Splits):
+    """All four sets are MNIST, so there is no mismatch.
+
+    Args:
+        train_size: Digits to train on.
+    """
+
+    def __init__(self, train_size: int = 3000) -> None:
+        super().__init__()
+        _check("train_size", train_size, 1, 3000)
+        self.train_size = train_size
+
+    def setup(self, stage: str) -> None:
+        self.train, self.train_dev = _rows(mnist(), 0, self.train_size), _rows(mnist(), 4000)
+        self.dev, self.test = _rows(mnist(), 3000, 3600), _rows(mnist(), 3600, 4000)
+
+    def train_dev_dataloader(self) -> DataLoader:
+        return DataLoader(self.train_dev, 256)
+
+
+class TransferDigits(_Splits):
+    """The UCI digits as the new task, for a model that has learned MNIST's first 4,000.
+
+    Args:
+        replay: MNIST digits to train on again, beside the 900 new ones.
+    """
+
+    def __init__(self, replay: int = 0) -> None:
+        super().__init__()
+        _check("replay", replay, 0, 4000)
+        self.replay = replay
+
+    def setup(self, stage: str) -> None:
+        self.train = _joined(_rows(uci(), 0, 900), _rows(mnist(), 0, self.replay))
+        self.dev, self.test = _rows(uci(), 900, 1400), _rows(uci(), 1400)
+
+    def old_task_dataloader(self) -> DataLoader:
+        return DataLoader(_rows(mnist(), 4000), 256)

@@ -1,9 +1,11 @@
-"""An ordinary LightningModule, which knows nothing of the callbacks that watch it."""
+"""Ordinary LightningModules, which know nothing of the callbacks that watch them."""
 
 import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from lightning_hacks.demo.data import mnist
 
 
 class DigitClassifier(L.LightningModule):
@@ -44,3 +46,30 @@ class DigitClassifier(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), self.lr)
+
+
+class PretrainedClassifier(DigitClassifier):
+    """Stands in for a downloaded model: it learns MNIST when it is built, which takes under a second.
+
+    Args:
+        width: Of the hidden layer, which is the `backbone`.
+        lr: AdamW's learning rate for fine-tuning.
+    """
+
+    def __init__(self, width: int = 128, lr: float = 1e-2) -> None:
+        super().__init__(width, lr)
+        images, labels = mnist()
+        optimizer = torch.optim.Adam(self.parameters(), 1e-2)
+        for rows in torch.randint(4000, (300, 128)):
+            F.cross_entropy(self(images[rows]), labels[rows]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    @property
+    def backbone(self) -> nn.Module:
+        """What Lightning's `BackboneFinetuning` freezes."""
+        return self.net[1]
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Frozen weights are left out, since `BackboneFinetuning` adds them when their time comes."""
+        return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], self.lr)

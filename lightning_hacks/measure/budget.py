@@ -18,7 +18,7 @@ def check_budget(share: float) -> float:
 
 @dataclass
 class Budget:
-    """The unit is one training batch. An example costs as much to evaluate as to train on, as when loading dominates."""
+    """The unit is one training batch. Evaluating an example counts as training on it, as when loading dominates."""
 
     share: float
     spent: float = 0

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_hacks.measure.model_state import local
+
 SAMPLE = 1024  # values of a tensor; the norm of a dense change is then known to about 2%
 MOST_GROUPS = 64  # charts of drift; a transformer of 32 blocks gets one for each
 STATISTICS = ("running_mean", "running_var")
@@ -73,13 +75,14 @@ def grouping(names: Iterable[str]) -> Callable[[str], str]:
 
 
 def frozen(module: nn.Module, optimizers: Iterable[Any]) -> tuple[set[str], set[str]]:
-    """The names of the frozen weights, and of those among them that an optimizer still has a gradient for."""
+    """The names of the frozen weights, and of those among them whose old gradient was zeroed and not removed."""
     held = {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
     weights = dict(module.named_parameters())
     if not any(id(each) in held for each in weights.values()):  # the optimizers work on shards or master copies
         held = set(map(id, weights.values()))
     names = {name for name, each in weights.items() if not each.requires_grad or id(each) not in held}
-    return names, {name for name in names if id(weights[name]) in held and weights[name].grad is not None}
+    stale = {name: weights[name].grad for name in names if id(weights[name]) in held}
+    return names, {name for name, grad in stale.items() if grad is not None and not local(grad).to_dense().any()}
 
 
 def moved(before: Mapping[str, Tensor], now: Mapping[str, Tensor], names: Iterable[str], share: float) -> set[str]:

@@ -17,6 +17,7 @@ from lightning_hacks import distributed
 from lightning_hacks.findings import Skip, UsageError
 from lightning_hacks.measure import features, metrics
 from lightning_hacks.measure.drift import STATISTICS
+from lightning_hacks.measure.nests import map_tensors
 from lightning_hacks.measure.reading import Outcome, Reading, from_pair, from_trace, read, sliced
 from lightning_hacks.measure.replay import Stage, enter_stage, replay, to_device
 from lightning_hacks.measure.sandbox import undisturbed
@@ -68,14 +69,17 @@ class Evaluator:
     def calibrate(self, module: Any, sources: Iterable[Source]) -> None:
         """Try a batch of each set, to learn what to measure and to refuse wrong arguments before training is spent.
 
-        Every rank tries the same batches, so all come to the same end.
+        Every rank tries them, so that all come to the same end.
         """
-        batches = [source.first() for source in sources]
+        sources = list(sources)
+        with torch.inference_mode(False):
+            batches = [source.first() for source in sources]
         with undisturbed(module, seed=0, all_ranks=True), torch.no_grad():
-            batches = [to_device(module, batch) for batch in batches]
+            batches = [_arrived(module, batch, source) for batch, source in zip(batches, sources)]
             with _blaming(self.predict is not None, "predict"):
                 steps, outcome = self._choose_steps(module, batches)
-            self.classifies, count = outcome.classifies, extract_batch_size(batches[0])
+            self.classifies, size = outcome.classifies, sources[0].batch_size
+            count = _count(batches[0], sources[0].plan(size, size)[0])
             reading = read(outcome, 0, count, errors=self.classifies)
             self.by_example = self.metric is None and len(reading.parts) == count
             with _blaming(bool(self.slices), "slices"):
@@ -141,7 +145,7 @@ class Evaluator:
     ) -> dict[str, Score]:
         """Score the first `most` examples of each set. `detail` adds features. All ranks call this together."""
         batch_size = self.batch_size(sources.values(), most)
-        with warnings.catch_warnings(action="ignore"), torch.no_grad(), _statistics_of_rank_zero(run):
+        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), _statistics_of_rank_zero(run):
             return {name: self._score(run, each, each.plan(most, batch_size), detail) for name, each in sources.items()}
 
     def _score(self, run: Run, source: Source, plan: list[Any], detail: bool) -> Score:
@@ -151,15 +155,19 @@ class Evaluator:
         readings = []
         with source.batches([plan[number] for number in (*numbers, *[0] * padding)]) as batches:
             for position, batch in enumerate(batches):
-                if position >= len(numbers):
-                    self._read(run.module, batch, 0, None, None, False)
-                    continue
-                number = numbers[position]
-                indices = plan[number] if isinstance(plan[number], list) else None
-                featured = detail and number * (len(plan[0]) if indices else source.batch_size) < FEATURED
-                readings.append(self._read(run.module, batch, number, indices, meter, featured))
+                number = numbers[position] if position < len(numbers) else 0
+                featured = (
+                    detail and number * (len(plan[0]) if isinstance(plan[0], list) else source.batch_size) < FEATURED
+                )
+                batch, outcome, found = self._run(run.module, batch, source, number, featured)
+                if position < len(numbers):
+                    readings.append(self._read(batch, outcome, found, number, plan[number]))
+                    if meter is not None and outcome.pair:
+                        meter.update(outcome.pair, readings[-1].count)
         by_replica = dict(run.gather((replica, (readings, meter and meter.state())))).values()
         readings = sorted((each for own, _ in by_replica for each in own), key=lambda reading: reading.number)
+        if not readings:
+            raise Skip("one of the sets is empty")
         if not all(reading.finite for reading in readings):
             raise Skip("the model's outputs are not finite")
         size, parts = sum(each.count for each in readings), np.concatenate([each.parts for each in readings])
@@ -171,21 +179,29 @@ class Evaluator:
             raise Skip(f"the {self.scale.name} is not finite")
         return _detailed(Score(level, parts), readings)
 
-    def _read(
-        self, module: Any, batch: Any, number: int, indices: Any, meter: metrics.Meter | None, featured: bool
-    ) -> Reading:
-        with undisturbed(module, seed=number, all_ranks=True), ExitStack() as stack:
-            batch = to_device(module, batch)
+    def _run(self, module: Any, batch: Any, source: Source, seed: int, featured: bool) -> tuple[Any, Outcome, Any]:
+        """The batch on the device, what the model made of it, and its features if they are wanted."""
+        with undisturbed(module, seed=seed, all_ranks=True), torch.no_grad(), ExitStack() as stack:
+            batch = _arrived(module, batch, source)
             found = stack.enter_context(features.last_input(module)) if featured else []
-            outcome = self._usable_outcome(module, batch)
-        count = len(indices) if indices else extract_batch_size(batch)
-        reading = read(outcome, number, count, errors=self.classifies)
-        if meter is not None and outcome.pair:
-            meter.update(outcome.pair, count)
-        rows = features.pooled(found, count)
-        answers, places = reading.examples or [{}] * count, indices or [None] * count
-        examples = [] if rows is None else [{"index": index} | answer for index, answer in zip(places, answers)]
+            return batch, self._usable_outcome(module, batch), found
+
+    def _read(self, batch: Any, outcome: Outcome, found: Any, number: int, planned: Any) -> Reading:
+        count = _count(batch, planned)
+        reading, rows = read(outcome, number, count, errors=self.classifies), features.pooled(found, count)
+        answers, indices = reading.examples or [{}] * count, planned if isinstance(planned, list) else [None] * count
+        examples = [] if rows is None else [{"index": index} | answer for index, answer in zip(indices, answers)]
         return replace(reading, slices=sliced(reading, self.slices, batch), features=rows, examples=examples)
+
+
+def _arrived(module: Any, batch: Any, source: Source) -> Any:
+    return (
+        map_tensors(batch, lambda _, each: each.to(module.device)) if source.transferred else to_device(module, batch)
+    )
+
+
+def _count(batch: Any, planned: Any) -> int:
+    return len(planned) if isinstance(planned, list) else extract_batch_size(batch)
 
 
 def _share(run: Run, source: Source, batches: int) -> tuple[int, range, int]:
@@ -205,7 +221,8 @@ def _detailed(score: Score, readings: list[Reading]) -> Score:
     for reading in readings:
         for name, parts in reading.slices.items():
             slices[name].append(parts)
-    score.slices = {name: np.concatenate(parts) for name, parts in slices.items()}
+    if all(len(each.parts) == each.count for each in readings):
+        score.slices = {name: np.concatenate(parts) for name, parts in slices.items()}
     if tables := [each.classes for each in readings if each.classes is not None]:
         table = np.concatenate(tables)
         table = table[np.argsort(table[:, 0], kind="stable")]

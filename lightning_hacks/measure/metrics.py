@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 from lightning_hacks import distributed
 from lightning_hacks.measure.nests import map_tensors
@@ -85,6 +86,8 @@ def _reduced(values: list[Any], reduction: Any, device: torch.device) -> Any:
         return values[0]
     if isinstance(values[0], list):
         return [each for value in values for each in value]
+    if reduction is dim_zero_cat:
+        return dim_zero_cat(values)
     return torch.stack(values) if reduction is None else reduction(torch.stack(values))
 
 

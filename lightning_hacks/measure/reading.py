@@ -78,16 +78,17 @@ def _pair(task: Task) -> tuple[Tensor, Tensor]:
 
 
 def from_pair(pair: Any) -> Outcome:
-    """The user's own predictions and targets. Whole-numbered targets make it a classifier."""
+    """The user's own predictions and targets. Their shapes and types tell a classifier from a regressor."""
     if not (isinstance(pair, tuple | list) and len(pair) == 2):
         raise TypeError(f"predict must return (preds, target), not a {type(pair).__name__}")
     preds, target = pair
     if not (isinstance(preds, Tensor) and isinstance(target, Tensor)):
         return Outcome(None, False, (preds, target))
     task = _task_of(preds.detach(), target)
-    if task is None or task.kind != "regression":
+    if task is None or task.kind == "multiclass":
         return Outcome(task, task is not None, (preds, target))
-    return Outcome(task, False, (preds, target), F.mse_loss(task.prediction, task.target).item())
+    loss = F.mse_loss(task.prediction.float(), task.target.float()).item()
+    return Outcome(task, task.kind == "binary", (preds, target), loss)
 
 
 def _task_of(preds: Tensor, target: Tensor) -> Task | None:
@@ -100,7 +101,7 @@ def _task_of(preds: Tensor, target: Tensor) -> Task | None:
     preds = preds.reshape(target.shape)
     if not preds.is_floating_point():
         return _Decided("multiclass", preds.long(), target.long(), none, None)
-    if target.is_floating_point() or target.max() > 1:
+    if not ((target == 0) | (target == 1)).all():
         return Task("regression", preds.float(), target.float(), none, "mse_loss", whole=True)
     probabilities = bool(((preds >= 0) & (preds <= 1)).all())
     return Task("binary", preds, target, none, "binary_cross_entropy" if probabilities else None)

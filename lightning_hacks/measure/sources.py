@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +14,14 @@ import torch
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils import data
 
+from lightning_hacks import distributed
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.nests import tensors
+from lightning_hacks.measure.nests import map_tensors, tensors
 from lightning_hacks.measure.sandbox import forked_rng
 from lightning_hacks.measure.snapshot import Snapshot
 
 DEFAULT_BATCH = 32  # for a data set with no loader to imitate
+KEPT_BYTES = 2**28  # of host memory for one stream: 400 images of 224x224 in float32
 _WHOLE_SET = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 _CPU = torch.device("cpu")
 
@@ -36,6 +39,11 @@ def check_data(name: str, given: Any) -> None:
 def check_size(name: str, size: Any) -> None:
     if not isinstance(size, int) or size < 1:
         raise ValueError(f"{name} is a number of examples, 1 or more, not {size!r}.")
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether a fresh loader can read the same examples without taking them from this one."""
+    return isinstance(loader, data.DataLoader) and not isinstance(loader.dataset, data.IterableDataset)
 
 
 def as_loader(given: Any, like: Any) -> data.DataLoader:
@@ -56,15 +64,14 @@ class Source:
     size: int
     batch_size: int
     ready: bool = False
+    transferred: bool = False
+    """Whether the batches have been through Lightning's transfer hooks already."""
 
     @classmethod
-    def of(cls, loader: Any, most: int, gather: Callable[[Any], list[Any]], limit: float = 1.0) -> "Source":
+    def of(cls, loader: data.DataLoader, most: int, gather: Callable[[Any], list[Any]], limit: float = 1.0) -> "Source":
         """Up to `most` of the examples that `loader` draws. `limit` is in Lightning's terms: a share, or batches."""
-        if not isinstance(loader, data.DataLoader):
-            raise Skip(f"a {type(loader).__name__} is not one DataLoader, so pass this set to the callback")
-        if isinstance(loader.dataset, data.IterableDataset):
-            batch_size = loader.batch_size or DEFAULT_BATCH
-            return cls(loader, None, min(most, limit * batch_size) if isinstance(limit, int) else most, batch_size)
+        if not is_indexed(loader):
+            return cls(loader, None, most, loader.batch_size or DEFAULT_BATCH)
         with _unmarked(loader):
             pool, batch_size, in_order = _drawn(loader, gather)
             if not len(pool):
@@ -88,19 +95,20 @@ class Source:
 
     @contextmanager
     def batches(self, plan: list[Any], seed: int = 0) -> Iterator[Iterator[Any]]:
-        """The planned batches. A stream is read from a copy."""
+        """The planned batches, which are the caller's to change."""
         loader = self.loader
         options: dict[str, Any] = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
         if workers := min(loader.num_workers, len(plan)):
             options |= {"num_workers": workers, "multiprocessing_context": loader.multiprocessing_context}
         with _unmarked(loader, seed):
             if self.indices is None:
-                fresh = data.DataLoader(_copied(loader.dataset), loader.batch_size, **options)
+                fresh = data.DataLoader(loader.dataset, loader.batch_size, **options)
             elif loader.batch_sampler is None:
                 fresh = data.DataLoader(loader.dataset, None, sampler=plan, **options)
             else:
                 fresh = data.DataLoader(loader.dataset, batch_sampler=plan, **options)
-            yield islice(fresh, len(plan))
+            batches = islice(fresh, len(plan))
+            yield (map_tensors(each, _cloned) for each in batches) if loader.batch_sampler is None else batches
 
     def first(self, seed: int = 0) -> Any:
         with self.batches(self.plan(self.batch_size, self.batch_size), seed) as batches:
@@ -114,6 +122,28 @@ class Source:
             return False
         pairs = zip(*(tensors(self.first(seed)).values() for seed in (0, 1)))
         return any(not a.is_sparse and not torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
+
+
+class Kept:
+    """The first batches of a loader that only Lightning may read, such as a stream, copied as they go by."""
+
+    def __init__(self, most: int) -> None:
+        self.batches: list[Any] = []
+        self.most, self.size, self.bytes, self.full = most, 0, 0, False
+
+    def add(self, batch: Any, batch_idx: int) -> None:
+        self.full |= batch is None or (batch_idx == 0 and bool(self.batches))  # a second pass would bring repeats
+        if not self.full:
+            with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
+                self.batches.append(map_tensors(batch, lambda _, tensor: tensor.detach().to("cpu", copy=True)))
+                self.size += extract_batch_size(batch)
+            self.bytes += sum(each.numel() * each.element_size() for each in tensors(batch).values())
+            self.full = self.size >= self.most or self.bytes >= KEPT_BYTES
+
+    def source(self) -> Source:
+        loader = data.DataLoader(self.batches, None, collate_fn=copy.copy)  # type: ignore[arg-type]
+        batch_size = math.ceil(self.size / len(self.batches))
+        return Source(loader, None, batch_size * len(self.batches), batch_size, transferred=True)
 
 
 @contextmanager
@@ -135,16 +165,13 @@ def _members(dataset: Any) -> list[Any]:
     return [dataset, *chain.from_iterable(map(_members, inner.values() if isinstance(inner, dict) else inner))]
 
 
-def _copied(value: Any, *shared: Any) -> Any:
-    try:
-        return copy.deepcopy(value, {id(each): each for each in (*shared, *tensors(value).values())})
-    except Exception as error:
-        raise Skip(f"a {type(value).__name__} cannot be copied, and reading it would disturb the run") from error
+def _cloned(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone()
 
 
 def _drawn(loader: data.DataLoader, gather: Callable[[Any], list[Any]]) -> tuple[Any, int | None, bool]:
     """The indices that the loader draws on all ranks, how many make a batch, and whether their order is fixed."""
-    sampler: Any = loader.batch_sampler or loader.sampler
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     batch_size = None
     if type(sampler) is data.BatchSampler:
         sampler, batch_size = sampler.sampler, sampler.batch_size
@@ -153,7 +180,12 @@ def _drawn(loader: data.DataLoader, gather: Callable[[Any], list[Any]]) -> tuple
     length = len(loader.dataset)  # type: ignore[arg-type]
     if type(sampler) in _WHOLE_SET:
         return range(length), batch_size, type(sampler) is data.SequentialSampler or not vars(sampler).get("shuffle", 1)
-    draws = list(islice(_copied(sampler, loader.dataset), length))
+    try:
+        sampler = copy.deepcopy(sampler, {id(each): each for each in _members(loader.dataset)})
+    except (TypeError, RuntimeError) as error:
+        raise Skip(f"{type(sampler).__name__} cannot be copied, and drawing from it would disturb the run") from error
+    with distributed.hidden():
+        draws = list(islice(sampler, length))
     if draws and np.ndim(draws[0]):
         batch_size, draws = min(map(len, draws[:-1] or draws)), list(chain.from_iterable(draws))
     return np.unique(np.concatenate(gather(np.array(draws, dtype=int)))), batch_size, False

@@ -11,10 +11,9 @@ from lightning_hacks.findings import Rule, Verdict, names_unknown_arguments, unk
 from lightning_hacks.rules.human import Baselines, best_baseline, check_baselines
 from lightning_hacks.rules.intervals import Level, Scale, difference, size_to_settle
 
-# A run may call a gap that is not there 5% of the time: 1% for each of the four gaps on the final weights, and 1% for
-# the three that can be seen during the fit, over all the looks at them.
-FINAL_TAIL = 0.01
-EARLY_TAIL = 0.01 / 3
+# The chance of calling one gap that is not there. Each of the four has it once on the final weights, and the three that
+# can be seen during the fit have it once more, over all looks: 3.5% a run, which leaves room under 5% for skewed data.
+TAIL = 0.005
 LEVELS = ("human", "train", "train_dev", "dev", "test")
 
 AVOIDABLE_BIAS = Rule(
@@ -141,7 +140,7 @@ class Gaps:
         )
 
 
-def judge(levels: Mapping[str, Level], scale: Scale, tail: float = FINAL_TAIL) -> Gaps:
+def judge(levels: Mapping[str, Level], scale: Scale, tail: float = TAIL) -> Gaps:
     """Compare neighbouring levels. A gap that is not there is called with a chance of at most `tail`."""
     result = Gaps({name: levels[name] for name in LEVELS if name in levels}, scale, tail)
     for pair in pairwise(result.levels):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-TAIL = 0.025  # each side of a level's 95% interval
-MOST_EXAMPLES = 10**8  # a gap that this many examples would not settle is no gap
+SIDE = 0.025  # each side of a level's 95% interval
+SIZES = [digits * 10**power for power in range(7) for digits in range(10, 100)]  # round sizes, up to 99 million
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Level:
         variance = ((totals - value * weights) ** 2).sum() * units / max(units - 1, 1)
         return cls(value, size, float(math.sqrt(variance) / weights.sum()), units, share)
 
-    def interval(self, tail: float = TAIL) -> tuple[float, float]:
+    def interval(self, tail: float = SIDE) -> tuple[float, float]:
         """Bounds that the true value lies beyond with a chance of about `tail` each."""
         from scipy.special import ndtri, stdtrit
 
@@ -111,7 +111,7 @@ def size_to_settle(first: Level, second: Level, tail: float) -> int | None:
     def settled(size: int) -> bool:
         return difference(first.grown(size), second.grown(size), tail)[0] > 0
 
-    return bisect_left(range(MOST_EXAMPLES), True, key=settled) if settled(MOST_EXAMPLES) else None
+    return SIZES[bisect_left(SIZES, True, key=settled)] if settled(SIZES[-1]) else None
 
 
 def spend(total: float, look: int) -> float:

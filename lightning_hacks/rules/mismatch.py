@@ -18,7 +18,7 @@ DEV_TEST_MISMATCH = Rule(
     detects="A small classifier on the model's features tells dev examples from test examples.",
     why="Work that improves the dev score is aimed at another target than the one that the test set measures.",
     fix="Draw dev and test from one distribution, the one that the model will meet: pool them and split again.",
-    caveat="Sets made of a few groups each, such as speakers or patients, differ even when the groups were drawn alike.",
+    caveat="Sets of a few groups each, such as speakers or patients, differ even when the groups were drawn alike.",
     explains=("dev-overfit",),
 )
 
@@ -33,7 +33,7 @@ class Separation:
 
 
 def separate(first: np.ndarray | None, second: np.ndarray | None) -> Separation | None:
-    """Fit a linear discriminant on half of each set's rows, score the other half, and swap. Rows are in random order."""
+    """Fit a linear discriminant on half of each set, score the other half, and swap. Rows are in random order."""
     from scipy.special import ndtr
 
     if first is None or second is None or min(len(first), len(second)) < FEWEST or first.shape[1] != second.shape[1]:

@@ -1,7 +1,7 @@
 """What fine-tuning does to the old task, and to the parts that were meant to stay as they were."""
 
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,8 @@ def _listed(layers: Sequence[str]) -> str:
 
 
 def _parent(layers: Sequence[str]) -> str | None:
-    return ".".join(commonprefix([layer.split(".") for layer in layers])) or None
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*(layer.split(".") for layer in layers)))
+    return ".".join(names[0] for names in shared) or None
 
 
 def summary(old_task: Mapping[str, Any] | None, drift: Sequence[Mapping[str, Any]]) -> str:
