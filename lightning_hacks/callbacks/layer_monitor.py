@@ -202,7 +202,8 @@ class LayerMonitor(Observer):
     def _judge_history(self, run: Run, follower: Follower, final: bool = False) -> Iterator[Verdict]:
         steps, trainer = follower.history, run.trainer
         scheduled = any(each.scheduler.optimizer is follower.optimizer for each in trainer.lr_scheduler_configs)
-        rate_is_up = magnitudes.past_warm_up(steps, scheduled, trainer.current_epoch, follower.count if final else 0)
+        may_rise = scheduled and (final or not trainer.current_epoch)  # a scheduler may act only between epochs
+        rate_is_up = magnitudes.past_warm_up(steps, may_rise, follower.count if final else 0)
         yield from self._judge_idle(run, follower, final)
         if not follower.moved and rate_is_up and not (scheduled and steps[-1].lr == 0):
             if steps[-1].gradient_norm or self._reach.tracked >= follower.idle.keys():

@@ -61,7 +61,9 @@ def _wrong_values(loss: Comparison, call: Call) -> tuple[str, str] | None:
     if loss.op == "kl_div":
         negative = not loss.options.get("log_target") and (least := loss.target.min().item()) < -SLACK
         return ("probabilities", f"a target that goes down to {least:.3g}") if negative else None
-    if maker(call).op == "log_softmax" and values.logsumexp(axis).abs().max() > 10 * SLACK:
+    made = maker(call)
+    over_batch = made.settings.get("dim", made.settings.get(1)) == 0  # which is batch mixing
+    if made.op == "log_softmax" and not over_batch and values.logsumexp(axis).abs().max() > 10 * SLACK:
         return "log-probabilities", "a log_softmax over another axis than that of the classes"
     return None
 

@@ -48,16 +48,26 @@ class Alignment(NamedTuple):
 
 
 def alignments(trace: Trace, task: Task | None) -> list[Alignment]:
-    """For each input that the targets repeat, the best fit. A shift of one wins a tie."""
-    found = []
-    if task and task.sources and task.kind != "binary":
-        for name, source in model_inputs(trace).items():
-            scored = [(each.agreement(task), each) for each in _candidates(name, source, task)]
-            score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
-            found += [best] if best and score >= AGREEMENT else []
+    """For each input that the targets repeat, the best fit."""
+    inputs = model_inputs(trace) if task and task.sources and task.kind != "binary" else {}
+    found = [each for name, source in inputs.items() if task and (each := _aligned(name, source, task))]
     if not found:
         raise Skip("not a next-token model")
     return found
+
+
+def _aligned(name: str, source: Tensor, task: Task) -> Alignment | None:
+    """A shift of one wins a tie."""
+    scored = [(each.agreement(task), each) for each in _candidates(name, source, task)]
+    score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
+    return best if score >= AGREEMENT else None
+
+
+def _is_ahead(aligned: Alignment, trace: Trace, task: Task) -> bool:
+    """A decoder may shift its input itself. A sequence autoencoder takes it in twice, once whole."""
+    fed = [_aligned(aligned.name, entry.tensor, task) for entry in trace.entries if aligned.name in entry.sources]
+    forms = {(each.shift, each.source.numel()) for each in fed if each} or {(aligned.shift, 0)}
+    return len(forms) == 1 and forms.pop()[0] > 0
 
 
 def _candidates(name: str, source: Tensor, task: Task) -> Iterator[Alignment]:
@@ -80,7 +90,7 @@ def _rows(values: Tensor, axis: int) -> Tensor:
 def sight(look: Look, batch: Any, base: Outcome) -> Sight:
     """An encoder's input may repeat the targets too, so the input that is nearest to healthy speaks for the model."""
     seen = [_sight(look, batch, base, each) for each in alignments(base.trace, base.task)]
-    best = min(seen, key=lambda each: abs(each.lead - 1))
+    best = min(seen, key=lambda each: (abs(each.lead - 1), not each.ahead))
     if best.lead != 1:
         require_repeatable(look, batch, base)
     return best
@@ -105,7 +115,8 @@ def _sight(look: Look, batch: Any, base: Outcome, aligned: Alignment) -> Sight:
         raise Skip("predictions and targets differ in shape")
     changed = aligned.arrange(changed)
     trimmed = aligned.length < aligned.source.shape[aligned.axis]
-    return Sight(aligned.name, aligned.shift, position, _first(changed), _first(changed & counted), trimmed, tokens)
+    firsts, ahead = (_first(changed), _first(changed & counted)), _is_ahead(aligned, base.trace, base.task)
+    return Sight(aligned.name, aligned.shift, position, *firsts, trimmed, tokens, ahead)
 
 
 def _first(changed: Tensor) -> int:

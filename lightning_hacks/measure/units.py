@@ -56,14 +56,10 @@ class UnitWatch:
         for call, tally in seen.items():
             kind = _KINDS[call.op]
             gate = kind == "sigmoid" and any(user.op == "mul" for user in users[call])
-            if (
-                call in hidden
-                and call.layer in trainable
-                and not gate
-                and not _leaves_its_model(call, users, trainable)
-            ):
-                if (pooled := self._pooled.setdefault((call.layer, kind), tally)) is not tally:
-                    pooled.add(tally, kind)
+            if call not in hidden or call.layer not in trainable or gate or _leaves_its_model(call, users, trainable):
+                continue
+            if (pooled := self._pooled.setdefault((call.layer, kind), tally)) is not tally:
+                pooled.add(tally, kind)
         if norms := {call: norm for call, norm in sizes.items() if call in hidden}:
             values = torch.stack([*norms.values()]).tolist()
             first, *_ = rms = [norm / math.sqrt(math.prod(call.shape)) for call, norm in zip(norms, values)]

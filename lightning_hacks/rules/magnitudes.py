@@ -137,11 +137,9 @@ def vanishing_gradient(step: Step) -> Verdict:
         )
         return VANISHING_GRADIENT.finding(message, subject=str(layers[0]), ratio=norms[0] / norms[peak])
     ratios = norms / step.weight[reached]
-    if step.count == 1 and reached.all() and np.quantile(ratios, 0.75) < TINY:
-        message = (
-            f"The gradients of most layers are {np.median(ratios):.1g} of their weights, where 0.01 to 1 is usual."
-        )
-        return VANISHING_GRADIENT.finding(message, subject=str(layers[0]), ratio=np.median(ratios))
+    if step.count == 1 and reached.all() and ratios.max() < TINY:
+        message = f"No layer's gradient is above {ratios.max():.1g} of its weights, where 0.01 to 1 is usual."
+        return VANISHING_GRADIENT.finding(message, subject=str(layers[0]), ratio=ratios.max())
     return VANISHING_GRADIENT.passed()
 
 
@@ -179,10 +177,10 @@ def large_updates(step: Step, earlier: list[Step]) -> Verdict:
     return UPDATE_RATIO.finding(message, subject=step.optimizer, fix=fix, ratio=typical, lr=step.lr)
 
 
-def past_warm_up(steps: list[Step], scheduled: bool, epoch: int, ended_after: int) -> bool:
-    """Whether the learning rate has had its chance to rise. A scheduler may hold it for the whole first epoch."""
+def past_warm_up(steps: list[Step], may_rise: bool, ended_after: int) -> bool:
+    """Whether the learning rate has had its chance to rise."""
     rates = [step.lr or 0.0 for step in steps]
-    steady = max(rates) == min(rates) and (not scheduled or epoch > 0)
+    steady = max(rates) == min(rates) and not may_rise
     return (steps[-1].count >= SETTLED and (steady or rates[-1] < max(rates))) or ended_after >= PAST_WARM_UP
 
 

@@ -41,6 +41,8 @@ class Sight(NamedTuple):
     trimmed: bool
     """Whether there are fewer predictions than source elements."""
     tokens: bool
+    ahead: bool
+    """Whether the model is fed the source in one form only, and the targets are ahead of that."""
 
     @property
     def lead(self) -> int:
@@ -52,8 +54,8 @@ def causal_leak(sight: Sight) -> Verdict:
     predicted = sight.first_counted + sight.shift
     if predicted > sight.position:
         return CAUSAL_LEAK.passed()
-    if sight.shift < 1:
-        return CAUSAL_LEAK.skipped("the targets are not ahead of the inputs")
+    if not sight.ahead:
+        return CAUSAL_LEAK.skipped("the targets are not ahead of the inputs, or an encoder reads them too")
     message = (
         f"Changing {sight.source} from position {sight.position} on changed the prediction of position {predicted}. "
         f"Only predictions of position {sight.position + 1} and later may depend on it."
