@@ -9,8 +9,8 @@ import numpy as np
 
 # `python benchmarks/refit_stopping.py CURVES` prints these two. A run stops when the weighted sum of its `signs`
 # passes the threshold. Each threshold stands under the share of real runs that it stopped too early.
-WEIGHTS = (4.24, 12.74, 1.73, 2.3, -1.34, -1.57, 2.02)
-THRESHOLDS = {0.01: 23.62, 0.02: 16.88, 0.04: 14.94, 0.05: 14.52, 0.1: 12.24, 0.2: 10.13}
+WEIGHTS = (4.23, 12.73, 1.72, 2.31, -1.34, -1.57, 2.02)
+THRESHOLDS = {0.01: 23.59, 0.02: 16.88, 0.04: 14.97, 0.05: 14.54, 0.1: 12.27, 0.2: 10.13}
 DEFAULT_RISK = 0.04  # leaves room below 5% for runs unlike those of the fit
 
 # A gain matters when it is above both 1% of the run's whole improvement and 0.2% of its best value.
@@ -21,6 +21,9 @@ UNMOVED = 0.01  # of the first value
 MAX_POINTS = 1024  # longer histories are halved, so that a check costs the same at any run length
 NON_FINITE_PATIENCE = 3  # real runs came back from two non-finite checks in a row, and none from three
 OPEN_HORIZON = 50  # with no budget, plan for as many checks again, and this many more: a short real run's length
+# Noise alone keeps setting records, so a plateau could be waited on for ever. It ends after this many checks, if they
+# are also two thirds of the run. With a budget the limit is longer than most real runs, and so leaves them to the fit.
+OPEN_PLATEAU, PLATEAU, PLATEAU_SHARE = 50, 300, 2 / 3
 LR_DROP = 0.75  # a learning rate cut by a quarter or more between two checks has dropped, not decayed
 DROP_GRACE = 3  # checks that a new learning rate gets to show its effect
 
@@ -107,9 +110,13 @@ class StopRule:
     def _judge(self) -> None:
         left = self.checks + OPEN_HORIZON if self.budget is None else max(self.budget - self.checks, 0)
         losses = np.array(self._losses)
+        tolerance = _tolerance(losses, self.min_delta)
+        flat = _stalled(losses, tolerance + _noise(losses, len(losses) // 4, tolerance)) * self._stride
         if self.checks < SLOW_START * (self.checks + left) and _is_unmoved(self._losses):
             return
-        tolerance = _tolerance(losses, self.min_delta)
+        if flat >= max(OPEN_PLATEAU if self.budget is None else PLATEAU, PLATEAU_SHARE * self.checks):
+            self.reason = f"gained nothing beyond its noise in its last {flat} checks"
+            return
         self.evidence = signs(losses, self._train, left / self._stride, tolerance)
         if np.dot(WEIGHTS, self.evidence) > self.threshold:
             ahead = "more training is" if self.budget is None else f"the {left} checks left are"

@@ -19,9 +19,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_hacks import BadStepGuard, EarlyStopping, FindingError, Hacks, load_report
+from lightning_hacks import BadStepGuard, EarlyStopping, FindingError, Hacks
 from lightning_hacks.callbacks.observer import Observer
-from lightning_hacks.callbacks.rank_check import RankCheck
 from lightning_hacks.callbacks.recorder import Recorder
 from lightning_hacks.rules import catalog
 from tests.stopping_helpers import DIP, Scripted, finite, rows, same, weights_of
@@ -47,8 +46,12 @@ class Ranked(Scripted):
             for part in (self.net[0], self.net):
                 fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
+    def on_train_end(self):
+        if self.global_rank == 0 and 2 in self.validated:
+            torch.save(self.validated[2], "validated-2.pt")
+
     def training_step(self, batch, batch_idx):
-        if self.is_odd and self.fault:
+        if self.fault and (self.is_odd or self.fault is crash):
             batch = self.fault(self, batch) or batch
         return super().training_step(batch, batch_idx)
 
@@ -106,6 +109,12 @@ def die(module, batch):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def crash(module, batch):
+    """On all ranks, so that the job can go on to resume it."""
+    if module.current_epoch == 4:
+        raise RuntimeError("planted")
+
+
 def stopper(patience=2, **options):
     return EarlyStopping("val_loss", patience=patience, **options)
 
@@ -128,8 +137,9 @@ SCENARIOS = {
     "unsharded_stream": lambda: {"train": Stream(False), "max_epochs": 2},
     "sharded_stream": lambda: {"train": Stream(True), "max_epochs": 2},
     "unbroken": lambda: {"callbacks": [stopper("auto")], **LONG},
-    "killed": lambda: {"module": Ranked(fault=die), "callbacks": [stopper("auto")], **LONG},
-    "resumed": lambda: {"callbacks": [stopper("auto")], "ckpt_path": "killed/last.ckpt", **LONG},
+    "killed": lambda: {"module": Ranked(fault=die), "callbacks": [stopper("auto")], "dirpath": "cut", **LONG},
+    "crashed": lambda: {"module": Ranked(fault=crash), "callbacks": [stopper("auto")], "dirpath": "cut", **LONG},
+    "resumed": lambda: {"callbacks": [stopper("auto")], "ckpt_path": "cut/last.ckpt", **LONG},
 }
 
 
@@ -148,9 +158,9 @@ def play(
 ):
     os.environ["LIGHTNING_HACKS_STRICT"] = strict
     module, error = module or Ranked(), None
-    saver = ModelCheckpoint(name, save_last=True, **saving)
+    saver = ModelCheckpoint(**{"dirpath": name, "save_last": True, **saving})
     trainer = L.Trainer(
-        callbacks=[Hacks(dirpath=name), RankCheck(), *callbacks, saver],
+        callbacks=[Hacks(dirpath=name), *callbacks, saver],
         max_epochs=max_epochs,
         logger=False,
         enable_progress_bar=False,
@@ -162,7 +172,8 @@ def play(
     except (FindingError, RuntimeError) as raised:
         error = f"{type(raised).__name__}: {raised}"
     weights = weights_of(module)
-    record = load_report(name) if kind == "spawn" else Recorder.of(trainer).run.record
+    if kind == "spawn":
+        return torch.save(weights, f"{name}.pt")
     seen = {
         "error": error,
         "step": trainer.global_step,
@@ -170,13 +181,10 @@ def play(
         "finite": finite(weights),
         "weights": fingerprint(weights),
         "is_validated": [check for check, each in module.validated.items() if same(each, weights)],
-        "report": record.to_dict(),
+        "report": Recorder.of(trainer).run.record.to_dict(),
     }
     Path(f"{name}-{trainer.global_rank}.json").write_text(json.dumps(seen))
-    if kind == "spawn":
-        torch.save(weights, f"{name}.pt")
-    else:
-        dist.barrier()
+    dist.barrier()
 
 
 if __name__ == "__main__":

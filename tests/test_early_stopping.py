@@ -1,6 +1,7 @@
 import inspect
 import math
 import pickle
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,13 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import EarlyStopping as Stock
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, Timer, WeightAveraging
+from lightning.pytorch.callbacks import (
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+    Timer,
+    WeightAveraging,
+)
 from torch.optim import lr_scheduler as schedulers
 
 from lightning_hacks import EarlyStopping, FindingError, StopRule, load_report
@@ -148,6 +155,15 @@ def test_the_averaged_weights_that_were_validated_are_kept(order):
     assert same(torch.load("after.ckpt")["state_dict"], module.validated[2])
 
 
+def test_a_finished_stochastic_weight_averaging_keeps_its_result():
+    watched, bare, stopped = Scripted(), Scripted(), Scripted()
+    run(watched, StochasticWeightAveraging(0.01), stopper(99))
+    run(bare, StochasticWeightAveraging(0.01))
+    run(stopped, StochasticWeightAveraging(0.01), stopper())
+    assert same(weights_of(watched), weights_of(bare))
+    assert same(weights_of(stopped), stopped.validated[2])
+
+
 def test_a_training_metric_works_without_validation():
     class Unvalidated(Scripted):
         def on_train_epoch_end(self):
@@ -244,6 +260,34 @@ def test_a_stop_that_comes_too_early_does_not_stick(arguments, options):
 
 def test_validation_after_every_batch_is_checked_every_batch():
     assert run(Scripted(), stopper(), batches=8, val_check_interval=1).global_step == 5
+
+
+def test_validation_by_the_clock_is_checked_when_it_runs():
+    assert run(Scripted(), stopper(), batches=8, val_check_interval=timedelta(microseconds=1)).global_step == 5
+    assert run(Scripted(), stopper(), max_epochs=2, val_check_interval=timedelta(hours=1)).global_step == 4
+
+
+def test_a_limit_that_comes_before_the_first_validation_is_no_error():
+    assert run(Scripted(), stopper(), batches=8, max_steps=3).global_step == 3
+
+
+def test_numpy_arguments_leave_the_checkpoint_loadable():
+    run(Scripted(), stopper(np.int64(2), min_delta=np.float64(0.01)), last_saver())
+    assert torch.load("ckpt/last.ckpt", weights_only=True)["epoch"] == 4
+
+
+def test_a_second_failure_on_the_same_trainer_spares_the_checkpoint_too():
+    class Relapsing(Scripted):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (math.nan if self.global_step in (6, 9) else 1)
+
+    module = Relapsing()
+    trainer = make_trainer(stopper(99), last_saver(every_n_train_steps=1), enable_checkpointing=True, max_epochs=10)
+    for step in (7, 10):
+        with pytest.raises(FindingError, match="no longer finite"):
+            trainer.fit(module, *data())
+        assert trainer.global_step == step
+        assert finite(torch.load("ckpt/last.ckpt")["state_dict"])
 
 
 def test_a_missing_metric_lists_the_logged_ones():

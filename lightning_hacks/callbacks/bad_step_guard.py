@@ -1,6 +1,7 @@
 """Skips a poisoned optimizer step on all ranks."""
 
 import io
+import math
 import os
 from collections import deque
 from collections.abc import Callable
@@ -92,6 +93,7 @@ class BadStepGuard(Observer):
         if any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers):
             raise ValueError("BadStepGuard cannot undo a step of LBFGS, which moves the weights between its losses.")
         self._run, self._streak = Recorder.of(trainer).run, 0
+        self._sharded = distributed.is_sharded(pl_module)
         self._patch, plugin = ExitStack(), trainer.precision_plugin
         swap(self._patch, plugin, optimizer_step=partial(self._step, plugin.optimizer_step))
 
@@ -176,6 +178,8 @@ class BadStepGuard(Observer):
         if scale is not None:
             row = [row[0], norm / scale if _optimizer_handles_unscaling(optimizer) else norm, scale.to(norm)]
         losses, norms, *scales = zip(*distributed.rows(torch.stack(row)))
+        if self._sharded:  # a shard's gradient comes from every rank's batch
+            norms = (math.hypot(*norms),) * len(norms)
         if trainer.accumulate_grad_batches > 1:
             losses = tuple(loss * trainer.accumulate_grad_batches for loss in losses)
         index = trainer.optimizers.index(optimizer) if optimizer in trainer.optimizers else -1

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.optim.swa_utils import AveragedModel
+
 from lightning_hacks import distributed
 from lightning_hacks.measure import model_state
 from lightning_hacks.measure.model_state import Weights
@@ -26,17 +29,19 @@ class BestWeights:
             self.best = model_state.capture(trainer) if self._validated is None else self._validated
         self._validated = None
 
-    def restore(self, trainer: Any) -> bool:
+    def restore(self, trainer: Any, *, stopped: bool) -> bool:
         """Put the best weights in the model, and say whether that could be done."""
         self._validated = None
-        if self.best is None:
+        # A finished `StochasticWeightAveraging` has just put in the weights that the whole run was for.
+        if self.best is None or (not stopped and any(hasattr(each, "swa_end") for each in trainer.callbacks)):
             return False
         displaced = model_state.capture(trainer)
         if not model_state.put_back(trainer, self.best):
+            rank_zero_warn("The best weights were not restored: the model's structure has changed since then.")
             return False
         self.displaced = displaced
         for callback in trainer.callbacks:  # `WeightAveraging` saves and validates its own copy, even after the fit
-            if (average := getattr(callback, "_average_model", None)) is not None:
+            if isinstance(average := getattr(callback, "_average_model", None), AveragedModel):
                 model_state.load(average.module, self.best)
         return True
 

@@ -8,7 +8,6 @@ from typing import Any, Literal, NoReturn
 import lightning.pytorch.callbacks.early_stopping as stock
 import pytorch_lightning
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_hacks import distributed
@@ -18,6 +17,7 @@ from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.callbacks.recorder import Recorder
 from lightning_hacks.findings import Finding, FindingError, unknown
 from lightning_hacks.measure import allowance, model_state
+from lightning_hacks.record import plain
 from lightning_hacks.render import terminal
 from lightning_hacks.rules import catalog, metric_names
 from lightning_hacks.rules.stopping import NON_FINITE_STOP, outcome
@@ -88,9 +88,9 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
     def _check_arguments(self, check_mode: bool) -> None:
         if self.mode not in self.mode_dict:
             raise MisconfigurationException(f"`mode` can be min, max, got {self.mode}")
-        if check_mode and (plain := metric_names.direction(self.monitor)) not in (None, self.mode):
+        if check_mode and (better := metric_names.direction(self.monitor)) not in (None, self.mode):
             raise ValueError(
-                f"mode={self.mode!r} would keep the worst {self.monitor!r}. Pass mode={plain!r}, "
+                f"mode={self.mode!r} would keep the worst {self.monitor!r}. Pass mode={better!r}, "
                 "or check_mode=False if this metric really does go the other way."
             )
         if self.patience != "auto" and not _is_count(self.patience):
@@ -131,6 +131,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
 
     def begin(self, run: Run) -> None:
         trainer, self._training = run.trainer, not run.trainer.fast_dev_run
+        run.report(NON_FINITE_STOP.resolved())  # so that a second failure on this Trainer is news, and reaches `act`
         self._kept.resume(trainer)
         self._born_non_finite = (
             model_state.non_finite(run.module) if self.check_finite else []
@@ -202,8 +203,10 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
     on_predict_start = on_test_start
 
     def state_dict(self) -> dict[str, Any]:
-        kept = {"best": self._kept.best, "displaced": self._kept.displaced}
-        return stock.EarlyStopping.state_dict(self) | {"seen": self._seen, "auto": self._auto.state_dict(), **kept}
+        ours = {"patience": plain(self.patience), "seen": self._seen, "auto": self._auto.state_dict()}
+        return (
+            stock.EarlyStopping.state_dict(self) | ours | {"best": self._kept.best, "displaced": self._kept.displaced}
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Settings stay as the user has now given them. A checkpoint of Lightning's own callback loads too."""
@@ -223,7 +226,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
     def _checks_epochs(self, trainer: Any) -> bool:
         if self._check_on_train_epoch_end is not None:
             return self._check_on_train_epoch_end
-        interval = trainer.val_check_interval  # the integer 1 means every batch
+        interval = trainer._val_check_time_interval or trainer.val_check_interval  # the integer 1 means every batch
         once_an_epoch = isinstance(interval, float) and interval == 1 and trainer.check_val_every_n_epoch == 1
         return once_an_epoch or not trainer.enable_validation
 
@@ -243,7 +246,8 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             return
         known = [value for value in values if value is not None]
         if not known:
-            if run.batches:  # a resumed run may end an epoch before it has logged anything
+            # An epoch that was resumed at its end, or cut short by a limit, may have had no chance to log it.
+            if run.batches and (trainer.validating or not trainer.enable_validation or trainer.is_last_batch):
                 self._validate_condition_metric(trainer.callback_metrics)
             return
         current = torch.tensor(sum(map(float, known)) / len(known), dtype=torch.result_type(known[0], 1.0))
@@ -315,7 +319,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
     def _settings(self, trainer: Any) -> list[Any]:
         thresholds = [self.stopping_threshold, self.divergence_threshold, self.min_delta]
         lengths = [allowance.limits(trainer), trainer.min_epochs, trainer.min_steps, self.warmup]
-        return [self.patience, self.risk, self.stop_on, *thresholds, *lengths]
+        return plain([self.patience, self.risk, self.stop_on, *thresholds, *lengths])
 
     def _report_failure(self, run: Run, why: str, culprits: list[bool]) -> None:
         rank = None if all(culprits) else culprits.index(True)
@@ -339,9 +343,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         if was_training and self.check_finite:
             run.report(NON_FINITE_STOP.passed())
         if was_training and self._leads and (stop or self._seen["checks"]):
-            restored = self._keeps and self._kept.restore(run.trainer)
-            if self._keeps and self._kept.best is not None and not restored:
-                rank_zero_warn("The best weights were not restored: the model's structure has changed since then.")
+            restored = self._keeps and self._kept.restore(run.trainer, stopped=stop is not None)
             run.record.best = self._seen["best"] or run.record.best
             run.record.sections["stopping"] = outcome(stop, self._seen["best"], self._seen["checks"], restored)
 
