@@ -2,27 +2,21 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from importlib import import_module
 from typing import Any
 
+from lightning_hacks.callbacks.batch_inspector import BatchInspector
+from lightning_hacks.callbacks.data_audit import DataAudit
+from lightning_hacks.callbacks.layer_monitor import LayerMonitor
+from lightning_hacks.callbacks.loss_monitor import LossMonitor
+from lightning_hacks.callbacks.model_probe import ModelProbe
 from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.callbacks.rank_check import RankCheck
+from lightning_hacks.callbacks.sample_logger import SampleLogger
 from lightning_hacks.findings import SEVERITIES, Finding, FindingError, unknown
 from lightning_hacks.rules import catalog
 from lightning_hacks.run import Run
 
-
-def _members() -> Iterable[type[Observer]]:
-    for name in (
-        "batch_inspector",
-        "data_audit",
-        "model_probe",
-        "layer_monitor",
-        "loss_monitor",
-        "sample_logger",
-        "rank_check",
-    ):
-        if os.path.exists(os.path.join(os.path.dirname(__file__), f"{name}.py")):
-            yield getattr(import_module(f"lightning_hacks.callbacks.{name}"), name.title().replace("_", ""))
+MEMBERS = (BatchInspector, DataAudit, ModelProbe, LayerMonitor, LossMonitor, SampleLogger, RankCheck)
 
 
 class Hacks(Observer):
@@ -47,7 +41,7 @@ class Hacks(Observer):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Lightning is iterating over `trainer.callbacks`, so members put right after this one are set up next."""
-        missing = [kind() for kind in _members() if not any(isinstance(each, kind) for each in trainer.callbacks)]
+        missing = [kind() for kind in MEMBERS if not any(isinstance(each, kind) for each in trainer.callbacks)]
         for member in missing:
             member.quiet = True
         after = trainer.callbacks.index(self) + 1
