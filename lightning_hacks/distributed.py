@@ -90,3 +90,8 @@ def rows(row: torch.Tensor) -> list[list[float]]:
     slots = [torch.empty_like(row) for _ in range(dist.get_world_size())]
     dist.all_gather(slots, row)
     return torch.stack(slots).tolist()
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """A distributed tensor put together on every rank, or any other tensor as it is."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

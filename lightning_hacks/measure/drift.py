@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_hacks import distributed
 from lightning_hacks.measure.model_state import local
 
 SAMPLE = 1024  # values of a tensor; the norm of a dense change is then known to about 2%
@@ -22,9 +23,8 @@ def _positions(size: int, device: torch.device) -> Tensor:
         return torch.from_numpy(np.random.default_rng(0).choice(size, SAMPLE, replace=False)).to(device)
 
 
-def _sampled(tensor: Any) -> Tensor:
-    tensor = tensor.detach()
-    flat = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).flatten()
+def _sampled(tensor: Tensor) -> Tensor:
+    flat = distributed.whole(tensor.detach()).flatten()
     flat = flat[_positions(len(flat), flat.device)] if len(flat) > SAMPLE else flat
     return (flat.abs() if flat.is_complex() else flat).float()
 
