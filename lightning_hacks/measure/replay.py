@@ -58,7 +58,7 @@ def replay(
 
 def step_method(module: Any, stage: Stage) -> Any:
     method = getattr(module, _STEPS[stage])
-    inherited = getattr(method, "__qualname__", "").startswith("LightningModule.")
+    inherited = method is None or getattr(method, "__qualname__", "").startswith("LightningModule.")
     return module.training_step if inherited else method
 
 
