@@ -120,10 +120,8 @@ HEALTHY = {
     "head of another task": lambda: Program(two(plain, tasks=nn.ModuleDict({"later": nn.Linear(32, 2)}))),
     "branch that runs on some steps": lambda: Program(two(sometimes, rare=nn.Linear(64, 10))),
     "linear probe": lambda: Program(linear_probe()),
-    "frozen, outside the optimizer": lambda: (
-        Program(low_rank(), optimizer=lambda net: Adam(net.head.parameters()))
-        .requires_grad_(False)
-        .apply(lambda m: hasattr(m, "head") and m.head.requires_grad_())
+    "frozen, outside the optimizer": lambda: Program(
+        nn.Sequential(mlp().requires_grad_(False), mlp(10, 10)), optimizer=lambda net: Adam(net[1].parameters())
     ),
     "frozen, in a plain list": lambda: Program(
         two(lambda m, x: plain(m, x) + m.fixed[0](x), fixed=[nn.Linear(64, 10).requires_grad_(False)])
@@ -135,6 +133,7 @@ HEALTHY = {
     "brisk rate": lambda: Program(mlp(), optimizer=rate(2e-2)),
     "warm-up by epoch": lambda: Program(mlp(), optimizer=scheduled(lambda epoch: 1e-4 + epoch, "epoch")),
     "saturated output": lambda: Program(mlp().append(apply(lambda z: (99 * z).tanh())), optimizer=rate(1e-4)),
+    "saturated gate": lambda: Program(mlp(act=lambda: apply(lambda x: x * (1 + (99 * x).tanh())))),
     "cleared after the step": lambda: Manual(mlp(), "backward step zero_grad"),
     "accumulated by hand": lambda: Manual(mlp(), "zero_grad backward backward step"),
 }
@@ -243,9 +242,16 @@ def test_dead_relus(act, batch_size):
     assert not alarms(monitor(Program(mlp(act=act)), data))
 
 
+def test_a_dead_output_explains_why_nothing_has_a_gradient():
+    net = filled(mlp(8, 16, 1).append(nn.ReLU()), partial(nn.init.constant_, val=-9), slice(1, None), "bias")
+    record = monitor(Program(net, lambda net, batch: F.mse_loss(net(batch[0])[:, 0], batch[1])), table())
+    assert alarms(record) == {"dead-units", "no-gradient"}
+    assert (finding(record, "dead-units").subject, finding(record, "no-gradient").caused_by) == ("net.2", "dead-units")
+
+
 def test_dead_channels_are_counted_by_channel():
-    net = nn.Sequential(nn.Conv2d(1, 10, 3), nn.ReLU(), nn.Flatten(), nn.Linear(360, 10))
-    net[0].bias.data = torch.tensor([1.0] + [-9.0] * 9)
+    net = nn.Sequential(nn.Conv2d(1, 20, 3), nn.ReLU(), nn.Flatten(), nn.Linear(720, 10))
+    net[0].bias.data = torch.tensor([1.0, 1.0] + [-9.0] * 18)
     assert finding(monitor(Program(net), pixels(1, 8, 8), steps=1), "dead-units").evidence["dead_share"] == 0.9
 
 

@@ -38,6 +38,7 @@ MISMATCHED = {
     "logits as the target of kl": lambda z, y: kl(z.log_softmax(1), hot(y) - 0.5),
     "clamped logits": lambda z, y: F.binary_cross_entropy(z.clamp(0, 1), hot(y)),
     "hand-written": lambda z, y: -(z.softmax(1).log_softmax(1) * hot(y)).sum(1).mean(),
+    "hand-written, with no softmax": lambda z, y: -z.gather(1, y[:, None]).mean(),
     "distribution": lambda z, y: -Categorical(logits=z.softmax(1)).log_prob(y).mean(),
 }
 MATCHED = {
@@ -102,7 +103,8 @@ def test_a_sum_and_he_initialisation_do_not_raise_the_initial_loss():
 
 
 @pytest.mark.parametrize(
-    ("gain", "scale", "offset", "fault"), [(1, 1, 0, False), (1, 0.2, 3, False), (100, 1, 0, True), (1, 50, 900, True)]
+    ("gain", "scale", "offset", "fault"),
+    [(1, 1, 0, False), (1, 0.2, 3, False), (1, 0.001, 0, False), (100, 1, 0, True), (1, 50, 900, True)],
 )
 def test_initial_loss_of_a_regression(gain, scale, offset, fault):
     record = probe(mlp(8, 16, 1), lambda z, y: F.mse_loss(gain * z[:, 0], y), table(scale, offset))
@@ -190,7 +192,9 @@ def test_wrong_shifts(loss, words):
     assert words in finding(record, "label-shift").message
 
 
-@pytest.mark.parametrize("loss", [lambda net, b: entropy(net(b[0][:, :-1]), b[0][:, 1:]), hand_written])
+@pytest.mark.parametrize(
+    "loss", [lambda net, b: entropy(net(b[0]), F.pad(b[0], (0, 1), value=-100)[:, 1:]), hand_written]
+)
 def test_counted_padding(loss):
     assert finding(language(attention(1), loss, padded=True), "label-shift").evidence["token"] == 0
     assert not alarms(language(recurrent(), loss))

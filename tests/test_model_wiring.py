@@ -94,6 +94,7 @@ MIXING = {
     "view for transpose": lambda: reader(lambda m, x: m.head(m.gru(x.view(8, -1, 8))[0][-1])),
     "view after the layer": lambda: reader(lambda m, x: m.head(m.gru(x.transpose(0, 1))[0].view(-1, 8, 16)[:, -1])),
     "batch_first forgotten": lambda: reader(lambda m, x: m.head(m.gru(x)[0][:, -1])),
+    "max-pooled across the batch": lambda: reader(lambda m, x: m.head(m.gru(x)[0].max(1).values)),
     "attention across the batch": lambda: encoder(batch_first=False),
     "tagger across the batch": lambda: tagger(batch_first=False),
     "centred over the batch": lambda: (Program(nn.Sequential(apply(lambda x: x - x.mean(0)), mlp())),),

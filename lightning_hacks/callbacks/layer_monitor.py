@@ -47,6 +47,7 @@ class LayerMonitor(Observer):
     def reset(self) -> None:
         self._active = False
         self._followers: dict[int, Follower] = {}
+        self._wanted: dict[int, Follower] = {}
         self._stepping: list[Follower] = []
         self._outsiders: Unmoved | None = None
         self._unstepped: dict[Follower, Unmoved] = {}
@@ -79,17 +80,18 @@ class LayerMonitor(Observer):
 
     def before_optimizer_step(self, run: Run, optimizer: Any) -> None:
         """A closure may run several times in one step. Only its first gradients are read."""
-        follower = self._followers.get(id(optimizer))
-        if follower and follower not in self._stepping:
+        if self._wanted and (follower := self._wanted.pop(id(optimizer), None)):
             self._stepping.append(follower)
             if follower.due:
                 self._note_outsiders(run)
-            if follower.due or follower.count < IDLE_STEPS:
-                follower.before_step(run.module, getattr(run.trainer.precision_plugin, "scaler", None), run.step)
+            follower.before_step(run.module, getattr(run.trainer.precision_plugin, "scaler", None), run.step)
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
         while self._stepping:
-            self._stepping.pop().after_step()
+            follower = self._stepping.pop()
+            follower.after_step()
+            if follower.count < IDLE_STEPS:
+                self._wanted[id(follower.optimizer)] = follower
 
     def close_window(self, run: Run) -> None:
         for follower in self._followers.values():
@@ -122,7 +124,7 @@ class LayerMonitor(Observer):
     def _release(self) -> None:
         for follower in self._followers.values():
             follower.stale.detach()
-        self._followers, self._unstepped, self._outsiders = {}, {}, None
+        self._followers, self._wanted, self._unstepped, self._outsiders = {}, {}, {}, None
 
     def _follow(self, run: Run) -> None:
         """Measure each optimizer's next step. Optimizers may be replaced during a run."""
@@ -134,6 +136,7 @@ class LayerMonitor(Observer):
             follower.due = True
             if run.batches == 2 and not follower.count and not run.module.automatic_optimization:
                 self._unstepped[follower] = Unmoved(follower.weights(run.module), run.batches)
+        self._wanted = dict(self._followers)
         for follower in before.values():
             follower.stale.detach()
 
@@ -193,7 +196,7 @@ class LayerMonitor(Observer):
             yield training.stale_gradient(follower.name, follower.stale.layer, follower.stale.uncleared)
         yield magnitudes.vanishing_gradient(step)
         clipped = bool(run.trainer.gradient_clip_val)
-        yield magnitudes.exploding_gradient(step, follower.history, self._units.growth, clipped)
+        yield magnitudes.exploding_gradient(step, follower.history, self._units.growth, self._units.batch_norm, clipped)
         if isinstance(follower.optimizer, torch.optim.LBFGS):
             yield UPDATE_RATIO.skipped("a step of LBFGS is a whole search")
         else:
@@ -203,27 +206,29 @@ class LayerMonitor(Observer):
         steps, trainer = follower.history, run.trainer
         scheduled = any(each.scheduler.optimizer is follower.optimizer for each in trainer.lr_scheduler_configs)
         may_rise = scheduled and (final or not trainer.current_epoch)  # a scheduler may act only between epochs
-        rate_is_up = magnitudes.past_warm_up(steps, may_rise, follower.count if final else 0)
+        rate_is_up = magnitudes.past_warm_up(steps, may_rise, run.step if final else 0)
         yield from self._judge_idle(run, follower, final)
-        if not follower.moved and rate_is_up and not (scheduled and steps[-1].lr == 0):
-            if steps[-1].gradient_norm or self._reach.tracked >= follower.idle.keys():
-                yield training.empty_steps(follower.name, follower.count, steps[-1].lr, steps[-1].gradient_norm > 0)
+        if self._steps_are_empty(follower) and rate_is_up and not (scheduled and steps[-1].lr == 0):
+            yield training.empty_steps(follower.name, follower.count, steps[-1].lr, steps[-1].gradient_norm > 0)
         elif follower.moved:
             yield NOT_OPTIMIZED.passed()
             if rate_is_up and run.step <= run.batches:  # a resumed run may be at the end of its decay
                 yield magnitudes.small_updates(steps, _planned_steps(trainer))
 
+    def _steps_are_empty(self, follower: Follower) -> bool:
+        """Whether nothing moves although the loss has gradients for these layers."""
+        lost = not any(follower.idle.values()) and not self._reach.tracked.isdisjoint(follower.idle)
+        return not follower.moved and (follower.history[-1].gradient_norm > 0 or lost)
+
     def _judge_idle(self, run: Run, follower: Follower, final: bool) -> Iterator[Verdict]:
         waiting = {layer for each in self._followers.values() for layer in each.idle}
         yield from map(NO_GRADIENT.resolved, self._idle - waiting)
         self._idle &= waiting
-        # If nothing moves, that is the fault: layers behind one that starts at zero cannot have a gradient either.
-        idle = {
-            layer: zeros for layer, zeros in follower.idle.items() if follower.moved or layer not in self._reach.tracked
-        }
+        # If the steps come to nothing, that is the fault: behind a layer that stays at zero there is no gradient.
+        idle = {} if self._steps_are_empty(follower) else follower.idle
         if not idle:
             yield NO_GRADIENT.passed()
-        elif self._idle.isdisjoint(idle) or follower.count <= 2 * IDLE_STEPS:
+        elif self._idle.isdisjoint(idle) or follower.count <= IDLE_STEPS + 1:
             for finding in training.no_gradient(self._reach.explain(run.module, idle), follower.count, final):
                 self._idle.add(str(finding.subject))
                 yield finding

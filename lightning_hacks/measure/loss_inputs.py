@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
 
 from lightning_hacks.findings import Skip
 from lightning_hacks.measure.graph import RESHAPES, live, maker, tail
-from lightning_hacks.measure.task import Task
+from lightning_hacks.measure.task import Task, infer_task
 from lightning_hacks.measure.trace import Call, Comparison, Trace
 from lightning_hacks.rules.loss_inputs import Broadcast, Mismatch, Start
 
 SLACK = 0.03  # how far a sum of probabilities is from 1, or a log-probability above 0, by rounding in bfloat16
-FEWEST_TARGETS = 8  # for a usable variance or mean loss
+FEWEST_TARGETS = 4  # for a usable variance or mean loss
 _SQUASHES = {"softmax", "sigmoid"}
 _WANT_LOGITS = _SQUASHES | {"cross_entropy", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"}
 _WANT_LOGITS |= {"log_softmax", "log_sigmoid", "logsumexp"}
@@ -43,6 +44,17 @@ def mismatches(trace: Trace) -> Iterator[Mismatch]:
         trains = call and call.learned and loss.prediction.numel() and any(call in each.inputs for each in calls)
         if call and trains and (seen := _wrong_values(loss, call)):
             yield Mismatch(loss.op, *seen, call.layer)
+    if not trace.losses and calls and _picks_raw_scores(trace):
+        yield Mismatch("The hand-written loss", "log-probabilities", "raw logits", calls[0].layer)
+
+
+def _picks_raw_scores(trace: Trace) -> bool:
+    with suppress(Skip):
+        task = infer_task(trace)
+        if task.kind == "multiclass" and task.loss is None and trace.loss is not None:
+            picked = F.nll_loss(task.prediction.float(), task.labels()).item()
+            return picked != 0 and math.isclose(picked, trace.loss.item(), rel_tol=1e-3)
+    return False
 
 
 def _wrong_values(loss: Comparison, call: Call) -> tuple[str, str] | None:

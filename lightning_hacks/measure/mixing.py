@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ Look = Callable[[Any, Watcher], Trace]
 
 FAINT = 1e-3  # of the largest change; untouched values are usually equal to the bit
 ROUNDING = 2e-6  # of the largest value: 16 times the spacing of float32
-MOST = 0.75  # of all predictions. A quarter of the samples is replaced, which mixup can spread to half
+MOST = 0.75  # A quarter of the samples is replaced, which mixup or sorting can spread to two thirds of the rest
+WIDE = 251  # classes that are compared, so that several copies of a vocabulary's logits need not fit in memory
 _PAIRWISE = {"matmul", "mm", "bmm", "einsum", "cdist", "cosine_similarity", "stack"}
 _REORDERING = {"randperm", "sort", "argsort", "roll", "flip", "index_select", "index_add", "scatter_add"}
 
@@ -45,9 +47,14 @@ def outcome(look: Look, batch: Any) -> Outcome:
             last[0] = output.detach()
 
     trace = look(batch, keep)
-    with suppress(Skip):
-        return Outcome(trace, last[0], infer_task(trace))
-    return Outcome(trace, last[0], None)
+    try:
+        task = infer_task(trace)
+    except Skip:
+        return Outcome(trace, last[0], None)
+    if (task.classes or 0) > WIDE and last[0] is not None and last[0].shape[-1] == task.classes:
+        task, last[0] = replace(task, prediction=task.prediction[:, :WIDE].clone()), last[0][..., :WIDE].clone()
+        trace = replace(trace, losses=[], meetings=[], last_output=None, output=trace.loss)
+    return Outcome(trace, last[0], task)
 
 
 def changes(before: Tensor, after: Tensor) -> Tensor:
@@ -97,9 +104,11 @@ def mixing(look: Look, batch: Any, base: Outcome, batch_size: int | None) -> Mix
 
 
 def _guessed_size(inputs: dict[str, Tensor], trace: Trace) -> int:
-    """A vector of labels beside inputs of three or more axes counts samples. Beside a matrix it may count nodes."""
+    """A vector of labels beside sequences or images counts samples. Beside a matrix of floats it may count nodes."""
     vectors = {len(each) for each in tensors(trace.batch).values() if each.ndim == 1}
-    return vectors.pop() if len(vectors) == 1 and all(each.ndim > 2 for each in inputs.values()) else 0
+    return (
+        vectors.pop() if len(vectors) == 1 and all(x.ndim > 1 + x.is_floating_point() for x in inputs.values()) else 0
+    )
 
 
 def _input_layouts(inputs: dict[str, Tensor], count: int) -> list[dict[str, int]]:
@@ -143,9 +152,9 @@ def _disturbed(base: Outcome, other: Outcome, replaced: Tensor) -> float:
             continue
         if changed.squeeze().shape in ((count, count), (count * count,)):
             raise Skip("the model gives a score for each pair of samples")
-        if count in changed.shape[:2] and not reordered:
-            worst = max(worst, min(shares))
-        elif count >= 4 and (share := changed.float().mean().item()) > MOST:
+        in_rows = count in changed.shape[:2]
+        share = min(shares) if in_rows else changed.float().mean().item()
+        if (in_rows and not reordered) or (count >= 4 and share > MOST):
             worst = max(worst, share)
     return worst
 

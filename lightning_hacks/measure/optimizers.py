@@ -31,11 +31,12 @@ class Measured(NamedTuple):
 
 
 class Follower:
-    """Counts an optimizer's steps, and measures the next one whenever it is `due`."""
+    """Sees each of an optimizer's first steps, and after those the next one whenever it is `due`."""
 
     def __init__(self, optimizer: Any, name: str) -> None:
         self.optimizer, self.name = optimizer, name
         self.count = 0
+        """The steps that it has seen."""
         self.due = False
         self.history: list[Step] = []
         self.moved = False

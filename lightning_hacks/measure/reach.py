@@ -68,7 +68,7 @@ class Reach:
         return found
 
     def _cause(self, layer: str, zeros: bool) -> Cause:
-        if zeros:
+        if zeros and (layer in self.live or not self.known):
             return "zero"
         if not self.known or layer in self.tracked:
             return "unknown"

@@ -132,7 +132,8 @@ def _other_tokens(ids: Tensor, vocabulary: Tensor) -> Tensor:
 
 def _padding_token(labels: Tensor) -> int | None:
     """A token that fills the end, or the start, of some rows and that no other token ever follows there."""
-    for rows in (labels, labels.flip(1)):
+    labels = labels[:, (labels >= 0).any(0)]  # a shift may have added a column of ignored labels
+    for rows in (labels, labels.flip(1)) if labels.shape[1] > 1 else ():
         token = int(rows[:, -1].mode().values)
         is_token = rows == token
         if (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_hacks.measure.graph import consumers, feeding_layers, live
+from lightning_hacks.measure.graph import consumers, feeding_layers, live, maker
 from lightning_hacks.measure.trace import Call, Trace
 from lightning_hacks.rules.magnitudes import FEWEST_SAMPLES, Units
 
@@ -23,6 +23,7 @@ class _Tally:
     value: Tensor
     width: int
     samples: int
+    output: bool = False
 
     def add(self, other: "_Tally", kind: str) -> None:
         if other.width == self.width:
@@ -39,6 +40,7 @@ class UnitWatch:
         self._pooled: dict[tuple[str, str], _Tally] = {}
         self.growth = 1.0
         """The largest output of a hidden layer over that of the first, in root mean square."""
+        self.batch_norm = False
 
     def __call__(self, call: Call, output: Tensor) -> None:
         if len(call.shape) < 2 or not math.prod(call.shape) or not call.layer or output.layout is not torch.strided:
@@ -49,17 +51,21 @@ class UnitWatch:
             self._sizes[call] = torch.linalg.vector_norm(output.detach())
 
     def collect(self, trace: Trace, trainable: set[str]) -> list[Units]:
-        """The hidden activations of trainable layers. Outputs and gates are meant to saturate."""
+        """The activations of trainable layers, but for outputs and gates that are meant to saturate."""
         seen, sizes, self._seen, self._sizes = self._seen, self._sizes, {}, {}
         calls = live(trace)
         hidden, users = feeding_layers(calls), consumers(calls)
         for call, tally in seen.items():
             kind = _KINDS[call.op]
-            gate = kind == "sigmoid" and any(user.op == "mul" for user in users[call])
-            if call not in hidden or call.layer not in trainable or gate or _leaves_its_model(call, users, trainable):
+            exempt = kind != "relu" and (_is_gate(call, users) or _is_output(call, users, trainable))
+            tally.output = (
+                kind == "relu" and call not in hidden and bool(users[call]) and maker(call.inputs[0]).is_layer
+            )
+            if exempt or not (call in hidden or tally.output) or call.layer not in trainable:
                 continue
             if (pooled := self._pooled.setdefault((call.layer, kind), tally)) is not tally:
                 pooled.add(tally, kind)
+        self.batch_norm = any(call.op == "batch_norm" for call in calls)
         if norms := {call: norm for call, norm in sizes.items() if call in hidden}:
             values = torch.stack([*norms.values()]).tolist()
             first, *_ = rms = [norm / math.sqrt(math.prod(call.shape)) for call, norm in zip(norms, values)]
@@ -69,9 +75,15 @@ class UnitWatch:
         return found
 
 
-def _leaves_its_model(call: Call, users: dict[Call, list[Call]], trainable: set[str]) -> bool:
+def _is_gate(call: Call, users: dict[Call, list[Call]]) -> bool:
+    """Whether it scales another signal, as in an LSTM or, with 1 added, in a hand-written GELU."""
+    shifted = [each for user in users[call] if user.op == "add" and len(user.inputs) == 1 for each in users[user]]
+    return any(user.op == "mul" and len(user.inputs) == 2 for user in [*users[call], *shifted])
+
+
+def _is_output(call: Call, users: dict[Call, list[Call]], trainable: set[str]) -> bool:
     """A generator's last tanh feeds a critic or a frozen feature network, and is an output all the same."""
-    return call.op != "relu" and any(user.op == "detach" or user.layer not in trainable for user in users[call])
+    return any(user.op == "detach" or user.layer not in trainable for user in users[call])
 
 
 def _tally(call: Call, output: Tensor, kind: str) -> _Tally:
@@ -90,4 +102,4 @@ def _tally(call: Call, output: Tensor, kind: str) -> _Tally:
 
 def _units(layer: str, kind: str, tally: _Tally) -> Units:
     count = (tally.value == 0).sum() if kind == "relu" else tally.value / tally.samples
-    return Units(layer, kind, tally.width, tally.samples, count.item() / tally.width)
+    return Units(layer, kind, tally.width, tally.samples, count.item() / tally.width, tally.output)

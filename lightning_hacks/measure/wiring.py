@@ -72,7 +72,7 @@ def _chains(linear: list[Call], users: dict[Call, list[Call]], through: frozense
 def _stack(chain: list[Call], whole_model: bool) -> Stack:
     layers = tuple(call.layers[0] for call in chain)
     widths = (chain[0].shapes[1][1], *(call.shapes[1][0] for call in chain))
-    one_block = any(a.rpartition(".")[0] == b.rpartition(".")[0] for a, b in pairwise(layers))
+    one_block = len(layers) > 2 or any(a.rpartition(".")[0] == b.rpartition(".")[0] for a, b in pairwise(layers))
     return Stack(layers, widths, whole_model, one_block)
 
 

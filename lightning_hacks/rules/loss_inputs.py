@@ -36,6 +36,7 @@ INITIAL_LOSS = Rule(
 
 EXCESS = (1.2, 4.0)  # nats above chance: as much as chance itself, within these limits. He initialisation adds about 1
 OVERSIZED = 50  # squared error over the targets' mean square: outputs seven times the size of the targets
+SMALL = 0.2  # the size of outputs under default initialisation, which is no fault however small the targets
 FAR = 30  # a target size that default initialisation, with outputs near 1, takes thousands of steps to reach
 OFF_CENTRE = 4  # squared error over variance: the outputs miss by two standard deviations
 
@@ -98,7 +99,7 @@ def initial_loss(start: Start) -> Verdict:
     else:
         chance = start.target_variance
         square = chance + start.target_mean**2
-        high = start.loss > OVERSIZED * square > 0
+        high = start.loss > OVERSIZED * max(square, SMALL**2)
         if not high and square > FAR**2 and start.loss > OFF_CENTRE * chance:
             high, fix = True, "Standardise the targets, or start the last layer's bias at their mean."
         message = (

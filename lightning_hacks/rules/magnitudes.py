@@ -14,7 +14,7 @@ _UNSTABLE = ("oscillation", "loss-spike", "divergence")
 DEAD_UNITS = Rule(
     code="dead-units",
     severity="warning",
-    detects="A hidden layer whose ReLUs are off for every sample, or whose tanh or sigmoid is saturated.",
+    detects="A layer whose ReLUs are off for every sample, or whose tanh or sigmoid is saturated.",
     why="Such units pass on nothing about the input and let no gradient back, so they rarely recover.",
     fix="Check the layer's initial bias and the scale of its input. If the units died during training, lower the "
     "learning rate or use LeakyReLU or GELU.",
@@ -55,7 +55,9 @@ UPDATE_RATIO = Rule(
 
 DEAD = 0.8  # of a layer's ReLUs. Deep layers of healthy plain MLPs reach 0.65
 SATURATED_AT_START, SATURATED = 0.6, 0.9  # of the values; training drives healthy tanh units outwards
-FEWEST_SAMPLES, FEWEST_UNITS = 32, 8  # a unit that is on for 1 sample in 8 is then seen with a probability of 0.99
+LUCK = 1.55  # over the root of the width: what a narrow layer adds to a half by chance, once in 1,000 times
+FEWEST_UNITS = 8  # narrower layers, such as those that squeeze channels, can be all off by chance
+FEWEST_SAMPLES = 32  # a unit that is on for 1 sample in 8 is then seen with a probability of 0.99
 FADED = 1e-4  # first layers' gradient over the largest; sigmoid layers lose about 7x each and default ReLU layers 2.5x
 GRADUAL = 100  # what must be left of that fall without its largest drop, which a gate near zero explains
 TINY = 1e-7  # gradient over weights: below float32's resolution at any usual learning rate
@@ -78,6 +80,7 @@ class Units(NamedTuple):
     samples: int
     share: float
     """Of ReLUs, those that were never on. Of tanh or sigmoid values, those with under 6% of the greatest slope."""
+    output: bool = False
 
 
 @dataclass
@@ -104,10 +107,14 @@ class Step:
 
 def dead_units(seen: list[Units], step: int) -> Iterator[Verdict]:
     """Only the first bad layer is named, since it starves those after it."""
-    judged = [each for each in seen if each.samples >= FEWEST_SAMPLES and each.width >= FEWEST_UNITS]
-    yield DEAD_UNITS.passed() if judged else DEAD_UNITS.skipped("no hidden ReLU, tanh or sigmoid layer trains")
+    judged = [each for each in seen if each.samples >= FEWEST_SAMPLES and (each.width >= FEWEST_UNITS or each.output)]
+    yield (
+        DEAD_UNITS.passed()
+        if judged
+        else DEAD_UNITS.skipped("no trainable layer is followed by a ReLU, tanh or sigmoid")
+    )
     saturated = SATURATED if step else SATURATED_AT_START
-    bad = [each for each in judged if each.share >= (DEAD if each.op == "relu" else saturated)]
+    bad = [each for each in judged if each.share >= (_dead_limit(each.width) if each.op == "relu" else saturated)]
     yield from (DEAD_UNITS.resolved(each.layer) for each in judged if each.share < SATURATED_AT_START / 2)
     if bad:
         first = bad[0]
@@ -119,6 +126,10 @@ def dead_units(seen: list[Units], step: int) -> Iterator[Verdict]:
         message = f"{first.share:.0%} of the {state}. Up to half is usual."
         message += f" Later layers in the same state: {len(bad) - 1}." if len(bad) > 1 else ""
         yield DEAD_UNITS.finding(message, subject=first.layer, fix=fix, dead_share=first.share)
+
+
+def _dead_limit(width: int) -> float:
+    return min(1.0, max(DEAD, 0.5 + LUCK / width**0.5))
 
 
 def vanishing_gradient(step: Step) -> Verdict:
@@ -143,11 +154,14 @@ def vanishing_gradient(step: Step) -> Verdict:
     return VANISHING_GRADIENT.passed()
 
 
-def exploding_gradient(step: Step, earlier: list[Step], growth: float, clipped: bool) -> Verdict:
-    """`growth` is how many times larger the hidden signal gets than the first layer's output."""
+def exploding_gradient(step: Step, earlier: list[Step], growth: float, batch_norm: bool, clipped: bool) -> Verdict:
+    """`growth` is how many times larger the hidden signal gets than the first layer's output.
+
+    With BatchNorm, gradients grow towards the input in healthy networks too, and the layers' own scale absorbs it.
+    """
     norm, worst = step.gradient_norm, int(step.gradient.argmax())
     ratio = norm / np.linalg.norm(step.weight)
-    backward = step.gradient[worst] / step.gradient[-1] if step.gradient[-1] else 1.0
+    backward = step.gradient[worst] / step.gradient[-1] if step.gradient[-1] and not batch_norm else 1.0
     before = max((each.gradient_norm for each in earlier), default=0.0)
     message = f"The gradient norm is {norm:.3g}, largest at {step.layers[worst]}"
     if ratio > HUGE or (ratio > LARGE and max(growth, backward) > AMPLIFIED):
@@ -170,8 +184,8 @@ def large_updates(step: Step, earlier: list[Step]) -> Verdict:
     if not (once or still):
         return UPDATE_RATIO.passed()
     message = (
-        f"One step of {step.optimizer}{_at_rate(step)} changed {layer} by {typical:.0%} of its size, and most layers "
-        "by as much. About 0.1% to 1% is usual."
+        f"One step of {step.optimizer}{_at_rate(step)} changed a typical layer by {typical:.0%} of its size, and "
+        f"{layer} by {step.ratios.max():.0%}. About 0.1% to 1% is usual."
     )
     fix = "Divide the learning rate by 10 to 100."
     return UPDATE_RATIO.finding(message, subject=step.optimizer, fix=fix, ratio=typical, lr=step.lr)
@@ -199,10 +213,9 @@ def small_updates(steps: list[Step], planned: int) -> Verdict:
 
 
 def _typical(step: Step) -> tuple[float, str]:
-    """The lower median among the layers that moved."""
-    order = step.ratios.argsort()[np.count_nonzero(step.update == 0) :]
-    middle = order[(len(order) - 1) // 2] if len(order) else 0
-    return float(step.ratios[middle]), step.layers[middle]
+    """The geometric median among the layers that moved, and the layer that moved most."""
+    moved = step.ratios[step.update > 0]
+    return float(np.exp(np.median(np.log(moved)))) if len(moved) else 0.0, step.layers[step.ratios.argmax()]
 
 
 def _at_rate(step: Step) -> str:

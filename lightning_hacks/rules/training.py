@@ -49,8 +49,8 @@ _CAUSES: dict[Cause, tuple[str, str | None]] = {
     "cut": ("The output reaches the loss, but the graph is cut on the way", None),
     "zero": (
         "The gradient is computed and is exactly 0",
-        "Look for round, sign or a product with 0 on the way to the loss, for dead units, and for two layers in a row "
-        "that start at zero.",
+        "Look for round, sign or a product with 0 on the way to the loss, for dead units, for a softmax over one "
+        "value, and for two layers in a row that start at zero.",
     ),
     "discarded": (
         "The output is computed and does not reach the loss as a tensor",

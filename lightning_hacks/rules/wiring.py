@@ -77,7 +77,7 @@ class Stack(NamedTuple):
     widths: tuple[int, ...]
     whole_model: bool
     one_block: bool
-    """Whether they are like layers, side by side in one module."""
+    """Whether they lie side by side in one module, or are too many for the seam between two."""
 
 
 class WrongMode(NamedTuple):
