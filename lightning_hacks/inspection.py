@@ -24,7 +24,7 @@ class DataSummary(list[Row]):
     def _ipython_display_(self) -> None:
         """Once a cell: `inspect_data` shows the table, and as a cell's last line it would be shown again."""
         shell = _shell()
-        if shell.displayhook.is_active and self._shown_in_cell == id(shell.displayhook.exec_result):
+        if shell.displayhook.is_active and self._shown_in_cell == shell.execution_count:
             self._shown_in_cell = None
         else:
             sys.modules["IPython.display"].display({"text/html": self._repr_html_(), "text/plain": str(self)}, raw=True)
@@ -45,7 +45,7 @@ def inspect_data(x: Any, name: str = "x") -> DataSummary:
         terminal.show(batches.table(summary))
     else:
         summary._ipython_display_()
-        summary._shown_in_cell = id(shell.displayhook.exec_result)
+        summary._shown_in_cell = shell.execution_count
     return summary
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Skip
 from lightning_hacks.measure.arrivals import add_arrivals, first_entries
-from lightning_hacks.measure.non_finite import HoleWatch, any_non_finite, first_hole
+from lightning_hacks.measure.non_finite import HoleWatch, any_non_finite, first_hole, stored_rows
 from lightning_hacks.measure.summary import Row, summarise, summarise_entries
 from lightning_hacks.render import batches, terminal
 from lightning_hacks.rules.data import inputs
@@ -14,6 +14,7 @@ from lightning_hacks.rules.data.non_finite import INPUT_NON_FINITE, Hole, judge_
 from lightning_hacks.run import Run
 
 SAMPLES = 64  # the inputs are judged at each probe until this many have been seen
+_LOADERS = {"training": "train_dataloader", "validation": "val_dataloaders", "test": "test_dataloaders"}
 _TITLES = {"train": "First training batch", "val": "First validation batch"}
 
 
@@ -31,27 +32,27 @@ class BatchInspector(Observer):
         self._arrivals: dict[str, inputs.Arrival] = {}
         self._sampling = True
         self._train, self._val = HoleWatch(), HoleWatch()
-        self._step = 0
         self._losses: list[Any] = []
         self._made: list[Hole] = []
 
     def before_batch(self, run: Run) -> None:
-        self._step = run.step
         if run.probing and self._sampling and run.batch is not None:
             self._tabulate(run, "train")
-            self._sampling = False
+            self._sampling = run.batches == 1  # a second try, by which lazy layers have their weights
             with run.attempt(*inputs.RULES):
                 self._judge_inputs(run)
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
-        self._train.add(batch, run.batch_idx, self._step)
+        self._train.add(batch, run.batch_idx, run.batches)  # cheaper to read than the step
         if type(outputs) is dict:
             self._losses.append(outputs.get("loss"))
 
     def close_window(self, run: Run) -> None:
         losses, made, self._losses, self._made = self._losses, self._made, [], []
-        if holes := self._train.holes() or made:
-            self._report(run, self._train, holes, "training", any_non_finite([*losses, *run.module.parameters()]))
+        if holes := [hole._replace(step=_step_of(run, hole.step)) for hole in self._train.holes()] or made:
+            weights = list(run.module.parameters())
+            harmful = any_non_finite([*losses, *weights, *(each.grad for each in weights)])
+            self._report(run, self._train, holes, "training", harmful)
         elif self._tables.get("train"):
             run.report(INPUT_NON_FINITE.passed())
 
@@ -88,7 +89,7 @@ class BatchInspector(Observer):
         if not (entries := first_entries(trace)):
             raise Skip("no dense tensor of the batch reaches a layer with weights")
         for entry in entries:  # the batch can be finite until the step takes its log, or divides by a spread of zero
-            if entry.tensor.is_floating_point():
+            if entry.tensor.is_floating_point() and not entry.sources & self._train.ignored:
                 hole = first_hole(f"the input of {entry.layer}", entry.tensor, run.batch_idx, run.step)
                 self._made += [hole] if hole else []
         add_arrivals(self._arrivals, trace)
@@ -100,5 +101,11 @@ class BatchInspector(Observer):
 
     def _report(self, run: Run, watch: HoleWatch, holes: list[Hole], split: str, harmful: bool) -> None:
         """A tensor is reported once, so that values which the step handles are not blamed for a later NaN."""
-        run.report(judge_hole(hole, split, harmful) for hole in holes)
+        loader = getattr(run.trainer, _LOADERS[split])
+        run.report(judge_hole(hole, split, harmful, stored_rows(loader, hole) if harmful else None) for hole in holes)
         watch.ignored.update(hole.name for hole in holes)
+
+
+def _step_of(run: Run, batch: int) -> int:
+    """The step of an earlier batch of this window."""
+    return max(0, run.step - (run.batches - batch) // run.trainer.accumulate_grad_batches)

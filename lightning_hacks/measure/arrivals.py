@@ -1,5 +1,6 @@
 """Bounded samples of the data where it meets the model's first weights."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from lightning_hacks.rules.data.inputs import Arrival
 
 MAX_LAYERS = 8  # first layers that are followed; a table can have an embedding for each column
 MAX_SAMPLES = 256  # of one batch
-MAX_COLUMNS = 4096
+MAX_COLUMNS = 1024
 VALUES = 1 << 16  # of one batch at one layer; shares and means are then good to under 1%
 
 
@@ -37,7 +38,7 @@ def add_arrivals(known: dict[str, Arrival], trace: Trace) -> None:
     batch = {name: each for name, each in tensors(trace.batch).items() if is_plain(each)}
     varying = {name for name in trace.inputs & batch.keys() if (batch[name] != batch[name][:1]).any()}
     for entry in first_entries(trace):
-        values = _thinned(entry)
+        values, stride = _thinned(entry)
         if not len(values := values[np.isfinite(values).all((1, 2))]):
             continue
         sources = [batch[name] for name in entry.sources & batch.keys()]
@@ -45,6 +46,7 @@ def add_arrivals(known: dict[str, Arrival], trace: Trace) -> None:
             layer=entry.layer,
             source=_short(sorted(entry.sources)),
             values=values,
+            stride=stride,
             op=entry.op,
             is_float=entry.tensor.is_floating_point(),
             is_image=entry.op in ("conv2d", "conv3d") or any(each.ndim >= 4 for each in sources),
@@ -66,8 +68,8 @@ def _joined(old: Arrival, new: Arrival) -> Arrival:
     return replace(old, values=values, beside_varying=old.beside_varying or new.beside_varying)
 
 
-def _thinned(entry: Entry) -> np.ndarray:
-    """[samples, positions, columns], with the positions picked at random, the same ones each time."""
+def _thinned(entry: Entry) -> tuple[np.ndarray, int]:
+    """[samples, positions, columns], at the same random positions each time, and the stride of the columns."""
     tensor = entry.tensor.detach()[:MAX_SAMPLES]
     if tensor.ndim == 1 or not tensor.is_floating_point():
         tensor = tensor.unsqueeze(-1)
@@ -76,9 +78,11 @@ def _thinned(entry: Entry) -> np.ndarray:
         "sample column ... -> sample (...) column" if channels_first else "sample ... column -> sample (...) column"
     )
     tensor = rearrange(tensor, pattern)
-    tensor = tensor[..., :: -(-tensor.shape[-1] // MAX_COLUMNS)]
+    stride = math.ceil(tensor.shape[-1] / MAX_COLUMNS)
+    tensor = tensor[..., ::stride]
+    tensor = tensor[: VALUES // tensor.shape[-1]]
     room = max(1, VALUES // (len(tensor) * tensor.shape[-1]))
     if tensor.shape[1] > room:
         picked = np.random.default_rng(0).choice(tensor.shape[1], room, replace=False)
         tensor = tensor[:, torch.from_numpy(picked).to(tensor.device)]
-    return tensor.float().cpu().numpy().copy()
+    return tensor.float().cpu().numpy().copy(), stride

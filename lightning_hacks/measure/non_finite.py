@@ -1,18 +1,23 @@
 """Find the first NaN or infinity in a stream of batches, with no host read until the window closes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.measure.nests import tensors
+from lightning_hacks.measure.nests import leaves, tensors
 from lightning_hacks.rules.data.non_finite import Hole
 
-HELD_BYTES = 1 << 20  # small batches are scanned together, which spreads the cost of each torch call over many steps
-HELD_TENSORS = 128  # a tensor from a loader's worker keeps a file descriptor open
+HELD_BYTES = 1 << 22  # small batches are scanned together, which spreads the cost of each torch call over many steps
+HELD_TENSORS = 256  # a tensor from a loader's worker keeps a file descriptor open, and the usual limit is 1,024
+SEARCHED_ARRAYS, SEARCHED_ROWS = 64, 1 << 22  # of a dataset, once a hole is known; this takes well under a second
+
+_Held = tuple[Any, int, int]  # a batch, its index and its step
 
 
 class _Scan(NamedTuple):
@@ -27,18 +32,18 @@ class _Scan(NamedTuple):
 class HoleWatch:
     def __init__(self) -> None:
         self.ignored: set[str] = set()
-        self._held: list[tuple[Any, int, int]] = []
+        self._held: list[_Held] = []
         self._scans: list[_Scan] = []
         self._capacity = 0
 
     def add(self, batch: Any, batch_idx: int, step: int) -> None:
         self._held.append((batch, batch_idx, step))
-        if len(self._held) >= self._capacity:
-            self._scan_held()
+        if len(self._held) > self._capacity:
+            self._scan_held(may_read=False)
 
     def holes(self) -> list[Hole]:
-        """The first hole in each tensor since the last call, read in one transfer."""
-        self._scan_held()
+        """The first hole in each tensor since the last call."""
+        self._scan_held(may_read=True)
         scans, self._scans = self._scans, []
         if not scans:
             return []
@@ -49,39 +54,49 @@ class HoleWatch:
                 holes[scan.name] = hole
         return list(holes.values())
 
-    def _scan_held(self) -> None:
+    def _scan_held(self, may_read: bool) -> None:
         held, self._held = self._held, []
         if not held:
             return
         last = [each for each in tensors(held[-1][0]).values() if _is_dense(each)]
         size = sum(each.nbytes for each in last)
         self._capacity = min(HELD_BYTES // max(size, 1), HELD_TENSORS // max(len(last), 1))
-        groups = defaultdict(list)
-        for batch, batch_idx, step in held:
-            for key, tensor in _floats(batch):
-                groups[key, tensor.shape[1:], tensor.device].append((tensor, batch_idx, step))
-        for (key, shape, _), group in groups.items():
-            name = key if isinstance(key, str) else f"batch[{key[0]!r}]"
-            if name not in self.ignored:
-                stacked = torch.cat([each[0] for each in group]) if len(group) > 1 else group[0][0]
-                spans = [(tensor.shape[0], batch_idx, step) for tensor, batch_idx, step in group]
-                if stacked.numel():
-                    self._scans.append(_Scan(name, tuple(shape), spans, _first_hole(stacked.detach())))
+        for name, stacked, group, origins in _grouped(held):
+            if name not in self.ignored and stacked.numel() and not (may_read and stacked.sum().isfinite()):
+                spans = [(tensor.shape[0], batch_idx, step) for tensor, (_, batch_idx, step) in zip(group, origins)]
+                self._scans.append(_Scan(name, tuple(stacked.shape[1:]), spans, _first_hole(stacked.detach())))
 
 
-def _floats(batch: Any) -> Iterable[tuple[Any, Tensor]]:
-    """Each float tensor, under its name or, in a flat batch, under `(key,)`: naming costs more than scanning."""
-    if (kind := type(batch)) in (list, tuple, dict):
-        found = []
-        for key, value in batch.items() if kind is dict else enumerate(batch):
-            if type(value) is not Tensor:
-                break
-            if value.dtype.is_floating_point and _is_dense(value) and value.ndim:
-                found.append(((key,), value))
-        else:
-            return found
-    named = tensors(batch).items()
-    return [(name, each) for name, each in named if each.is_floating_point() and _is_dense(each) and each.ndim]
+_Group = tuple[str, Tensor, Sequence[Tensor], Sequence[_Held]]
+
+
+def _grouped(held: list[_Held]) -> list[_Group]:
+    """Flat batches of one layout, the usual case, are joined without a look at each, which costs more than the scan."""
+    last = held[-1][0]
+    items = last if type(last) is dict else dict(enumerate(last)) if type(last) in (list, tuple) else None
+    if items and all(type(value) is Tensor for value in items.values()):
+        with suppress(LookupError, RuntimeError, TypeError):
+            groups = {key: [each[0][key] for each in held] for key, value in items.items() if _can_hold_a_hole(value)}
+            return [(f"batch[{key!r}]", _joined(group), group, held) for key, group in groups.items()]
+    return _grouped_by_shape(held)
+
+
+def _grouped_by_shape(held: list[_Held]) -> list[_Group]:
+    groups = defaultdict(list)
+    for origin in held:
+        for name, tensor in tensors(origin[0]).items():
+            if _can_hold_a_hole(tensor):
+                groups[name, tensor.shape[1:], tensor.device].append((tensor, origin))
+    split = [(key[0], *zip(*pairs)) for key, pairs in groups.items()]
+    return [(name, _joined(group), group, origins) for name, group, origins in split]
+
+
+def _joined(group: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(group)) if len(group) > 1 else group[0]
+
+
+def _can_hold_a_hole(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and _is_dense(tensor) and tensor.ndim > 0
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -114,6 +129,22 @@ def first_hole(name: str, tensor: Tensor, batch_idx: int, step: int) -> Hole | N
     bad_rows, *place = (found := _first_hole(tensor.detach())).tolist()
     scan = _Scan(name, tuple(tensor.shape[1:]), [(len(tensor), batch_idx, step)], found)
     return _located(scan, *place) if bad_rows else None
+
+
+def stored_rows(loader: Any, hole: Hole) -> tuple[str, list[int]] | None:
+    """An array of the dataset that has holes in the same place, and their rows. No sample is fetched to find it."""
+    for name, array in islice(leaves(getattr(loader, "dataset", None), "dataset"), SEARCHED_ARRAYS):
+        if (
+            isinstance(array, Tensor | np.ndarray)
+            and array.ndim == 1 + len(hole.position)
+            and len(array) <= SEARCHED_ROWS
+        ):
+            with suppress(IndexError, TypeError, RuntimeError):  # another shape, or not numbers
+                column = array[(slice(None), *hole.position)]
+                finite = column.isfinite().cpu().numpy() if isinstance(column, Tensor) else np.isfinite(column)
+                if not finite.all():
+                    return name, np.flatnonzero(~finite).tolist()
+    return None
 
 
 def any_non_finite(values: Iterable[Any]) -> bool:

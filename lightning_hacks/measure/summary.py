@@ -86,7 +86,8 @@ def _row(name: str, leaf: Any, labels: Collection[str] | None) -> Row:
         row |= {"dtype": "str" if is_text else array.dtype.name, "shape": list(array.shape)}
         if array.dtype.kind not in "biufc":
             return row
-        values, zeros = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C").reshape(-1)), 0
+        plain = {"f": np.float64, "c": np.complex128}.get(array.dtype.kind, array.dtype.newbyteorder("="))
+        values, zeros = torch.from_numpy(array.astype(plain, order="C").reshape(-1)), 0
     else:
         return row
     whole = not (values.is_floating_point() or values.is_complex())

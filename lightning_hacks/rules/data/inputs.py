@@ -64,6 +64,8 @@ class Arrival:
     source: str
     values: np.ndarray
     """Finite floats [samples, positions, columns], thinned. A convolution's channels are its columns."""
+    stride: int
+    """Of a very wide input, only every so many columns are kept."""
     op: str
     is_float: bool
     is_image: bool
@@ -95,12 +97,18 @@ def judge_inputs(arrivals: Sequence[Arrival]) -> Iterator[Verdict]:
             yield (arrival.scale_matters and _uneven(arrival)) or FEATURE_SCALE.passed()
 
 
+def is_dense(values: np.ndarray) -> np.ndarray:
+    """Which columns of [samples, positions, columns] vary in many samples, and not just in a few."""
+    return (values != np.median(values, (0, 1))).mean((0, 1)) >= DENSE
+
+
 def _range(arrival: Arrival) -> Finding | None:
     values = arrival.values.astype(float)
     low, high, mean, std = values.min(), values.max(), values.mean(), values.std()
     widest = np.ptp(values, axis=(0, 1)).max()
     large = np.hypot(mean, std) > LARGE
-    tiny = 0 < widest < (TINY if mean**2 < TINY else 2 * TINY) and len(values) >= ENOUGH and not arrival.beside_varying
+    tiny = 0 < widest < (TINY if mean**2 < TINY else 2 * TINY) and len(values) >= ENOUGH
+    tiny = tiny and (arrival.is_image or not arrival.beside_varying)  # a small side input does little harm
     if not (large or tiny):
         return None
     fix = "They look scaled twice: divide once, or standardise them." if tiny and not large else None
@@ -120,14 +128,15 @@ def _range(arrival: Arrival) -> Finding | None:
 
 def _uneven(arrival: Arrival) -> Finding | None:
     table = arrival.values.reshape(-1, arrival.values.shape[-1])
-    dense = np.flatnonzero((table != np.median(table, 0)).mean(0) >= DENSE)
+    dense = np.flatnonzero(is_dense(arrival.values))
     if len(dense) < 2 or (arrival.is_image and arrival.unit == "column"):
         return None
     sizes = np.abs(table[:, dense]).mean(0, dtype=float)
     ratio = sizes.max() / sizes.min()
-    if not (ratio >= UNEVEN if sizes.max() > LARGE else ratio >= DWARFED and not arrival.reshaped):
+    is_table = not arrival.reshaped and table.shape[1] < 64  # spectra and flattened images fade to nothing by nature
+    if not (ratio >= UNEVEN if sizes.max() > LARGE else ratio >= DWARFED and is_table):
         return None
-    largest, smallest = int(dense[sizes.argmax()]), int(dense[sizes.argmin()])
+    largest, smallest = (dense[[sizes.argmax(), sizes.argmin()]] * arrival.stride).tolist()
     return FEATURE_SCALE.finding(
         f"As {arrival.source} reaches {arrival.layer}, {arrival.unit} {largest} has a typical size of "
         f"{sizes.max():.3g} and {arrival.unit} {smallest} of {sizes.min():.3g}: {ratio:,.0f} times apart, where all "
@@ -187,8 +196,8 @@ def _constant(arrival: Arrival) -> Finding | None:
     still = np.flatnonzero((values == values[0]).all((0, 1)))
     if len(still) == values.shape[-1]:
         # A sparse or narrow input repeats itself by chance for much longer than an image does.
-        sure = arrival.is_image or (not arrival.beside_varying and (values[0].size >= 4 or len(values) >= 8 * ENOUGH))
-        if not sure:
+        sure = not arrival.beside_varying and (values[0].size >= 4 or len(values) >= 8 * ENOUGH)
+        if not (sure or (arrival.is_image and np.ptp(values) == 0)):
             return None
         held = f"nothing but {values.flat[0]:.4g}" if np.ptp(values) == 0 else "the same values"
         return INPUT_CONSTANT.finding(
@@ -197,9 +206,14 @@ def _constant(arrival: Arrival) -> Finding | None:
             subject=arrival.layer,
             samples=len(values),
         )
-    if 0 < len(still) <= 3 and len(values) >= 8 * ENOUGH and (arrival.unit == "channel" or not arrival.is_image):
+    if (
+        0 < len(still) <= 3
+        and arrival.stride == 1
+        and len(values) >= 8 * ENOUGH
+        and (arrival.unit == "channel" or not arrival.is_image)
+    ):
         return INPUT_CONSTANT.finding(
-            f"In {arrival.source}, {arrival.unit} {', '.join(map(str, still))} did not vary over {len(values)} samples.",
+            f"In {arrival.source}, {arrival.unit} {', '.join(map(str, still))} was constant in {len(values)} samples.",
             subject=arrival.layer,
             severity="info",
             fix="If it should vary, check how it is filled.",

@@ -15,6 +15,8 @@ INPUT_NON_FINITE = Rule(
     explains=("non-finite", *STRAINED, *STALLED, *UNSTABLE),
 )
 
+LISTED = 5  # rows of the dataset that a finding names
+
 
 class Hole(NamedTuple):
     """Where a non-finite value sits."""
@@ -27,10 +29,15 @@ class Hole(NamedTuple):
     step: int
 
 
-def judge_hole(hole: Hole, split: str, harmful: bool) -> Finding:
+def judge_hole(hole: Hole, split: str, harmful: bool, stored: tuple[str, list[int]] | None = None) -> Finding:
+    """`stored` names an array of the dataset that has holes in the same place, with their rows."""
     column = hole.position[0] if len(hole.position) == 1 else None
     inside = f", column {column}" if column is not None else f", position {list(hole.position)}" * bool(hole.position)
     outcome = "Every value should be finite." if harmful else "The loss stayed finite, so the step seems to handle it."
+    name, rows = stored or ("", [])
+    if rows:
+        listed = ", ".join(map(str, rows[:LISTED])) + f" and {len(rows) - LISTED:,} more" * (len(rows) > LISTED)
+        outcome = f"In {name}, the rows with such a value are {listed}. {outcome}"
     return INPUT_NON_FINITE.finding(
         f"{hole.name} holds {hole.value} at row {hole.row}{inside} of {split} batch {hole.batch_idx}. {outcome}",
         subject=hole.name if split == "training" else f"{split} {hole.name}",
@@ -41,4 +48,5 @@ def judge_hole(hole: Hole, split: str, harmful: bool) -> Finding:
         position=hole.position,
         batch_idx=hole.batch_idx,
         value=hole.value,
+        dataset_rows=rows[:LISTED],
     )
