@@ -116,6 +116,11 @@ def test_warm_up_is_no_plateau():
     assert alarms(diagnose(loss, lr=1.0, total_steps=N)) == {"plateau"}
 
 
+def test_a_rate_that_is_logged_rarely_holds_until_the_next():
+    lr = np.where(T % 50 == 0, 0.5 ** (T // 10), math.nan)
+    assert "schedule" in alarms(diagnose(noisy(falling()), lr=lr))
+
+
 def test_the_calm_end_of_a_schedule_is_no_plateau():
     loss = noisy(through(2, 1.4, 1, 1, 1, 1), 0.01)
     assert not alarms(diagnose(loss, lr=(1 - T / N) ** 2))

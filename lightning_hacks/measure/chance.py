@@ -22,7 +22,7 @@ class ChanceEstimate:
         """For each output, how often each class was the target."""
         self.spreads: list[float] = []
         self.meaning = ""
-        self.uses_input = False
+        self.skills: list[float] = []
 
     def add(self, task: Task) -> None:
         if not task.whole or (chance := task.chance()) is None:
@@ -35,12 +35,13 @@ class ChanceEstimate:
             is_squared = task.loss == "mse_loss"
             self.spreads.append(chance * (rows / (rows - 1)) ** (1 if is_squared else 0.5))
             self.meaning = "the variance of the targets" if is_squared else "the loss of the best constant"
-        self.uses_input = _uses_input(task)
+        self.skills.append(_skill(task))
 
     def levels(self) -> list[Chance]:
         """The exact level first. An estimated one is left out while the model is seen to use its input."""
         exact = [Chance(math.log(self.classes), 0.0, f"chance for {self.classes} classes")] if self.classes else []
-        estimated = None if self.uses_input else self._estimated()
+        uses_input = bool(self.skills) and (np.mean(self.skills[-3:]) > SKILL or self.skills[-1] > 3 * SKILL)
+        estimated = None if uses_input else self._estimated()
         is_distinct = estimated and not (exact and estimated.value > (1 - SKILL) * exact[0].value)
         return [*exact, estimated] if estimated and is_distinct else exact
 
@@ -70,16 +71,16 @@ def _class_counts(task: Task) -> np.ndarray:
     return np.stack([len(labels) - positive, positive], axis=1)
 
 
-def _uses_input(task: Task) -> bool:
+def _skill(task: Task) -> float:
     """A model that ignores its input scores the same when the predictions are handed to the wrong samples."""
     if len(task.prediction) < 2 or task.prediction.shape[0] != task.target.shape[0]:
-        return False
+        return 0.0
     prediction, options = (
         task.prediction.float(),
         {"ignore_index": task.ignore_index} if task.kind == "multiclass" else {},
     )
     target = task.target.float() if task.target.is_floating_point() else task.target
     if task.kind != "multiclass" and prediction.shape != target.shape:
-        return False
+        return 0.0
     own, other = (getattr(F, str(task.loss))(each, target, **options) for each in (prediction, prediction.roll(1, 0)))
-    return bool(own < (1 - SKILL) * other)
+    return float((1 - own / other).nan_to_num(0, 0, 0))

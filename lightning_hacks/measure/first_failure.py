@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_hacks.measure.trace import Trace
 
@@ -18,7 +19,7 @@ class Witness:
         small = (
             (name, weight)
             for name, weight in (module.named_parameters() if module is not None else ())
-            if weight.requires_grad and weight.ndim == 1 and 0 < len(weight) <= WITNESS_SIZE
+            if not is_lazy(weight) and weight.requires_grad and weight.ndim == 1 and 0 < len(weight) <= WITNESS_SIZE
         )
         self.name, weight = next(small, ("", None))
         self.weight = torch.zeros(1) if weight is None else weight.detach()
@@ -48,7 +49,7 @@ def in_replay(trace: Trace, module: Any) -> tuple[str, str | None] | None:
         if not _is_finite(entry.tensor):
             return "input", entry.layer
     for name, weight in module.named_parameters():
-        if not _is_finite(weight):
+        if not is_lazy(weight) and not _is_finite(weight):
             return "weight", name
     if trace.last_output is None:
         return None

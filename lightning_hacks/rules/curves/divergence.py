@@ -69,7 +69,8 @@ def _has_blown_up(curve: Curve, context: Context, first: float, now: float) -> b
         return False
     recent = curve.tails[0][VALUE]
     is_apart = first < stats.quantile(recent[-64:], 0.05) or now > factor * curve.opening[VALUE].max()
-    return is_apart and _rise(curve, first, now) > 4 * stats.noise(curve.relative(recent))
+    noise = stats.noise(curve.relative(recent))  # tiny batches have a long tail of lucky ones, hence the square
+    return is_apart and _rise(curve, first, now) > max(4 * noise, 5 * noise**2)
 
 
 def _rise(curve: Curve, low: float, high: float) -> float:

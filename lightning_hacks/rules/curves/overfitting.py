@@ -23,6 +23,7 @@ MIN_CHECKS = 5  # a best value, and enough after it to see a trend
 WORSE = 0.1  # of the best level, for a loss
 WORSE_SCORE = 0.03  # for a score such as accuracy, which moves less
 BEYOND_NOISE = 4  # standard errors; the best level is picked from many, so it is low by about two
+STEADY_NOISE = 8  # values from which the steep start no longer passes for noise, and levels are of two or more
 TRAIN_GAIN = 0.05  # of its level that the training loss must have gained meanwhile
 
 
@@ -31,7 +32,7 @@ def overfitting(val: Curve, train: Curve, name: str, sign: int, best: tuple[floa
     means = val.bins[MEAN]
     if val.count < MIN_CHECKS or not train.count:
         return None
-    width = max(1, len(means) // 10)
+    width = max(1 + (len(means) >= STEADY_NOISE), len(means) // 10)
     levels = stats.row_medians(np.lib.stride_tricks.sliding_window_view(means, width))
     at, held = int(levels.argmin()), max(3, len(means) // 10)
     low, now = float(levels[at]), stats.quantile(means[-held:], 0.3)
@@ -39,7 +40,8 @@ def overfitting(val: Curve, train: Curve, name: str, sign: int, best: tuple[floa
     if at + width + held > len(means) or now - low <= least:
         return None
     since = int(val.bins[LAST, at + width // 2])
-    if now - low < BEYOND_NOISE * stats.roughness(means[at:]) * math.sqrt(1 / width + 1 / held):
+    noise = max(stats.roughness(means[at:]), stats.noise(means) if len(means) >= STEADY_NOISE else 0)
+    if now - low < BEYOND_NOISE * noise * math.sqrt(1 / width + 1 / held):
         return None
     if not (fall := _training_fall(train, since)):
         return None

@@ -50,7 +50,7 @@ ELBOW = 3  # how much faster the curve fell just before a short flat stretch, fo
 SIGNIFICANT = 3  # standard errors: a one-sided false-alarm rate near 0.5% with a dozen groups
 STEADY = 0.08  # a gain that is this share of the whole fall is progress, however small beside the level
 PLANNED_SHARE = 0.15  # of the planned run that must be flat before it counts as waste
-SLOW_START = 100  # steps that a healthy model may take to get going, up to a third of the planned run
+SLOW_START = 100  # steps that a healthy model may take to get going, up to half of the planned run
 UNPLANNED, UNPLANNED_START = 64, 512  # points to wait in a run of unknown length, if it has fallen and if not
 LONG = 5000  # steps that are waste in any plan, such as a max_epochs that is never meant to be reached
 NEAR_CHANCE = 0.02  # of chance; a loss this far below has begun to learn
@@ -95,7 +95,8 @@ def at_chance(curve: Curve, context: Context) -> Episode | None:
     if not levels or not _counts(curve, context, begin):
         return None
     fit, late = _fit(curve, begin), _fit(curve, 4 * begin)
-    if fit.gain > max(FLAT * fit.level, 2 * fit.error) or fit.error > 3 * near * fit.level:
+    is_falling = any(each.gain > max(FLAT * each.level, SIGNIFICANT * each.error) for each in (fit, late))
+    if is_falling or fit.error > 3 * near * fit.level:
         return None
     for chance, error, meaning in levels:
         slack = near * chance + (2 * math.hypot(error, late.error / 2) if context.chance else 0)
@@ -142,13 +143,13 @@ def _flat_stretch(curve: Curve, context: Context, val: Curve | None) -> tuple[in
         fit, held_out = _fit(curve, begin), _held_out_gain(val, curve.bins[FIRST, begin])
         unit = curve.unit(fit.level)
         is_steady = fit.gain > max(SIGNIFICANT * fit.error, STEADY * abs(curve.first - fit.level))
-        if is_steady or held_out > 2 * FLAT or -fit.gain - 2 * fit.error > 4 * FLAT * unit:
+        is_rising = -fit.gain - 2 * fit.error > 4 * FLAT * unit
+        if is_steady or is_rising or held_out > 2 * FLAT or fit.gain > max(FLAT * unit, SURE * fit.error):
             continue
+        # No gain shows. That counts if the noise could not hide one, or if something else bears it out.
         is_sure = fit.gain + SURE * fit.error <= FLAT * unit
-        is_likely = fit.gain <= max(FLAT * unit, 1.5 * fit.error)
-        if begin == half and is_likely and fit.error < BLURRED * unit:
-            is_sure |= _fit(curve, quarter).gain > ELBOW * (FLAT * unit + fit.error)
-        if is_sure or (is_likely and ((begin == eighth and fit.error < BLURRED * unit) or held_out < FLAT)):
+        is_elbow = begin == half and _fit(curve, quarter).gain > ELBOW * (FLAT * unit + fit.error)
+        if is_sure or held_out < FLAT or (fit.error < BLURRED * unit and (begin == eighth or is_elbow)):
             return _onset(curve, begin, fit), fit
     return None
 
@@ -176,7 +177,8 @@ def _counts(curve: Curve, context: Context, begin: int) -> bool:
 def _is_long(curve: Curve, context: Context, length: float) -> bool:
     planned = curve.now - curve.start if context.has_ended else context.total_steps
     if planned:
-        return length >= min(max(PLANNED_SHARE * planned, min(SLOW_START, planned / 3)), LONG)
+        slow_start = min(SLOW_START, planned * (0.3 if context.has_ended else 0.5))
+        return length >= min(max(PLANNED_SHARE * planned, slow_start), LONG)
     has_fallen = curve.first - curve.level > (1 - STALLED) * abs(curve.first)
     return curve.count >= (UNPLANNED if has_fallen else UNPLANNED_START)
 
@@ -189,9 +191,8 @@ def _onset(curve: Curve, begin: int, fit: stats.Slope) -> int:
     """The step from which the loss has been at its level: the stretch that was tested, taken back while it fits."""
     means = curve.bins[MEAN]
     above = means[:begin] - fit.level - 2 * FLAT * curve.unit(fit.level)
-    excess = np.append(
-        np.minimum(above, 2 * stats.noise(means[begin:]) + FLAT * abs(curve.first))[::-1].cumsum()[::-1], 0
-    )
+    cap = 2 * stats.noise(means[begin:]) + FLAT * abs(curve.first)  # so that one spike does not end the stretch
+    excess = np.append(np.minimum(above, cap)[::-1].cumsum()[::-1], 0)
     return int(curve.bins[FIRST, excess.argmin()])
 
 

@@ -109,8 +109,11 @@ class Curve:
 
     def absorb(self) -> None:
         """Move the pending points into the summary."""
-        block, self.pending = self.pending, points()
-        block[VALUE] = block[VALUE].clip(-HUGE, HUGE)
+        block, self.pending = self.pending.copy(), points()
+        block[VALUE:BATCH] = block[VALUE:BATCH].clip(-HUGE, HUGE)
+        if (unknown := np.isnan(block[LR])).any():  # a rate holds until the next one is logged
+            rates = np.append(self.tails[0][LR, -1] if self.tails else np.nan, block[LR])
+            block[LR] = rates[np.maximum.accumulate(np.where(unknown, 0, np.arange(1, len(rates))))]
         if self.count < ZOOM:
             self.opening = np.concatenate([self.opening, block], axis=1)
         self.count += block.shape[1]
