@@ -24,6 +24,7 @@ WORSE = 0.1  # of the best level, for a loss
 WORSE_SCORE = 0.03  # for a score such as accuracy, which moves less
 BEYOND_NOISE = 4  # standard errors; the best level is picked from many, so it is low by about two
 STEADY_NOISE = 8  # values from which the steep start no longer passes for noise, and levels are of two or more
+FEW_CHECKS = 1.5  # times as much must be lost before then, since the noise is barely known
 TRAIN_GAIN = 0.05  # of its level that the training loss must have gained meanwhile
 
 
@@ -36,7 +37,7 @@ def overfitting(val: Curve, train: Curve, name: str, sign: int, best: tuple[floa
     levels = stats.row_medians(np.lib.stride_tricks.sliding_window_view(means, width))
     at, held = int(levels.argmin()), max(3, len(means) // 10)
     low, now = float(levels[at]), stats.quantile(means[-held:], 0.3)
-    least = (WORSE if sign > 0 else WORSE_SCORE) * abs(low)
+    least = (WORSE if sign > 0 else WORSE_SCORE) * abs(low) * (1 if len(means) >= STEADY_NOISE else FEW_CHECKS)
     if at + width + held > len(means) or now - low <= least:
         return None
     since = int(val.bins[LAST, at + width // 2])
@@ -55,7 +56,7 @@ def overfitting(val: Curve, train: Curve, name: str, sign: int, best: tuple[floa
         best_step=best[1],
         level=sign * now,
     )
-    return Episode(finding, since, low + least / 2)
+    return Episode(finding, since)
 
 
 def _training_fall(train: Curve, since: int) -> tuple[float, float] | None:

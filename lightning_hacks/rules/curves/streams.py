@@ -43,7 +43,7 @@ class Stream:
     curve: Curve = field(default_factory=Curve)
     episodes: Episodes = field(default_factory=Episodes)
     notes: dict[str, Any] = field(default_factory=dict)
-    """Primitives that outlast a look: the codes that are said only once, the last finite value, the spikes, the best."""
+    """Primitives that outlast a look: the codes that are said once, the last finite value, the spikes, the best."""
 
     def push(self, new: np.ndarray) -> list[Verdict]:
         """Take the next points. Those that are not finite are reported and left out."""
