@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +21,8 @@ from lightning_hacks.render.samples.album import Album, View
 from lightning_hacks.rules.variety import COLLAPSED_OUTPUTS, VarietyWatch
 from lightning_hacks.run import Run
 
-SOONEST = 32  # steps between looks; one costs about as much as three steps of a large model
+SOONEST = 32  # steps between looks; one costs as much as a few steps of a large model
+THRIFT = 50  # as a member of Hacks, it waits this many times as long as its last look took: 2% of a run at most
 MOST = 32  # samples in a view
 _SPLITS = {"train": "training", "val": "validation", "test": "test"}
 
@@ -80,6 +82,7 @@ class SampleLogger(Observer):
         self._fixed: FixedSet | None = None
         self._collecting = self._has_pictures = False
         self._looked_at: int | None = None
+        self._rests_until = 0.0
         self._problem: str | None = None
         self._made: np.ndarray | None = None
         self._real: list[np.ndarray] = []
@@ -102,17 +105,15 @@ class SampleLogger(Observer):
                 self._fixed.offer(run.batch, run.batches - 1)
 
     def close_window(self, run: Run) -> None:
-        """Without validation, what there is to see over time is on training data, and is worth rarer looks."""
+        """Without validation the looks are at training data, where only pictures and text are worth following."""
         worthwhile = self.generate or self._has_pictures
         if worthwhile and not run.alone and not run.trainer.enable_validation and run.batches >= SOONEST:
-            self._look_if_due(run, growth=2 if self.generate else 4)
+            self._look_if_due(run)
 
     def before_eval_batch(self, run: Run) -> None:
-        if run.stage == "sanity" or run.dataloader_idx or not run.trainer.is_global_zero:
+        if run.stage == "sanity" or run.dataloader_idx or not run.trainer.is_global_zero or _has_samples(run):
             return
         if self._fixed is None or self._fixed.stage == "train":
-            if run.trainer.state.fn != "fit" and "samples" in run.record.sections:
-                return  # a later test adds to the fit's report, and leaves its samples
             totals = run.trainer.num_test_batches if run.stage == "test" else run.trainer.num_val_batches
             self._fixed, self._collecting = FixedSet(run.stage, totals[0]), True
         if self._collecting:
@@ -120,8 +121,11 @@ class SampleLogger(Observer):
                 self._fixed.offer(run.batch, run.batch_idx)
 
     def after_eval(self, run: Run) -> None:
-        self._look_if_due(run, growth=2)
+        if not _has_samples(run):
+            self._look_if_due(run)
         self._collecting = False
+        if run.trainer.state.fn != "fit":
+            self._fixed = None
 
     def finish(self, run: Run) -> None:
         if self._looked_at is not None and self._looked_at >= run.step - 1:
@@ -135,7 +139,7 @@ class SampleLogger(Observer):
 
     def _first_look(self, run: Run) -> None:
         """Wrong arguments surface here, on all ranks and before any time is spent on training."""
-        with self._excused(run):
+        with self._excused(run, first=True):
             reading = read(run.trace(), self.hints)
             self._album.hints = replace(self.hints, class_names=_class_names(run, reading, self.hints))
             self._has_pictures = reading.form.kind in ("image", "signal") or self.hints.decode is not None
@@ -146,10 +150,12 @@ class SampleLogger(Observer):
             self._made = generated(run.module, self.generate)
             self._show(run, self._album.add_generated(self._made, real_like(self._made, run.batch), run.step))
 
-    def _look_if_due(self, run: Run, growth: int) -> None:
-        if self._looked_at is None or run.step >= max(growth * self._looked_at, self._looked_at + SOONEST):
+    def _look_if_due(self, run: Run) -> None:
+        began, before = time.monotonic(), self._looked_at
+        if before is None or (run.step >= max(2 * before, before + SOONEST) and began >= self._rests_until):
             self._looked_at = run.step
             self._look(run)
+            self._rests_until = began + self.quiet * THRIFT * (time.monotonic() - began)
 
     def _look(self, run: Run, *, last: bool = False) -> None:
         step = None if last else run.step
@@ -176,13 +182,19 @@ class SampleLogger(Observer):
             tensorboard.write_views(writer, views, run.step)
 
     @contextmanager
-    def _excused(self, run: Run) -> Iterator[None]:
+    def _excused(self, run: Run, *, first: bool = False) -> Iterator[None]:
         """No rule stands for the views, so why one is missing goes into their own section."""
         try:
             yield
         except Exception as error:
             self._problem = str(error) if isinstance(error, Skip) else f"{type(error).__name__}: {error}"
-            run.absorb(error, ())
+            if first or not isinstance(error, UsageError):  # later, only rank 0 is here, and the run is worth keeping
+                run.absorb(error, ())
+
+
+def _has_samples(run: Run) -> bool:
+    """A later `validate` or `test` adds to the fit's report, and leaves its samples."""
+    return run.trainer.state.fn != "fit" and "samples" in run.record.sections
 
 
 def _class_names(run: Run, reading: Reading, hints: Hints) -> Sequence[str] | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+HUGE = 1e150  # values are held within this, so that no sum or power on an axis overflows
 MARGIN = 0.04  # of the range, left free at each end
 
 
@@ -43,12 +44,13 @@ class Axis:
     @classmethod
     def around(cls, values: Any, *, log: bool = False, margin: float = MARGIN) -> "Axis":
         values = np.array(values, float)
-        values = values[np.isfinite(values) & (values > 0 if log else True)].clip(-1e300, 1e300)
+        values = values[np.isfinite(values) & (values > 0 if log else True)].clip(-HUGE, HUGE)
         values = np.log10(values) if log else values
         low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
-        room = (
-            margin * (high - low) if high - low > 1e-12 * abs(high) + 1e-300 else abs(high) / 2 + (abs(high) < 1e-300)
-        )
+        if high - low > 1e-9 * abs(high) + 1 / HUGE:
+            room = margin * (high - low)
+        else:  # a constant
+            room = 1.0 if log or abs(high) < 1 / HUGE else abs(high) / 2
         return cls(low - room, high + room, log)
 
     def place(self, values: Any) -> Any:
@@ -70,7 +72,7 @@ class Axis:
             power = math.floor(math.log10(rough))
             gap = next(factor * 10.0**power for factor in (1, 2, 5, 10) if factor * 10.0**power >= rough)
             values = [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
-            labels = map(number if len(set(map(number, values))) == len(values) else "{:.8g}".format, values)
+            labels = map(number if len(set(map(number, values))) == len(values) else "{:.12g}".format, values)
         return [(place, label) for place, label in zip(self.place(values).tolist(), labels) if 0 <= place <= 100]
 
 

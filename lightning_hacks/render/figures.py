@@ -34,12 +34,12 @@ def curves(record: Record, numbered: Sequence[tuple[int, Finding]]) -> list[dict
             flags[home or next(iter(groups))].append((place, finding))
     steps = [step for each in known.values() for step in each["step"]]
     steps += [finding.step for found in flags.values() for _, finding in found]
-    best = (record.best or {}).get("step")
+    best = record.best or {}
     return [_chart({name: known[name] for name in names}, steps, flags[key], best) for key, names in groups.items()]
 
 
 def _chart(
-    members: Mapping[str, Any], steps: list[Any], flags: list[tuple[int, Finding]], best: float | None
+    members: Mapping[str, Any], steps: list[Any], flags: list[tuple[int, Finding]], best: Mapping[str, Any]
 ) -> dict[str, Any]:
     lines = []
     for name, curve in members.items():
@@ -61,8 +61,9 @@ def _chart(
     if is_rate:
         chart |= {"title": "Learning rate", "y_range": [0, *values]}
     layout = lay_out(chart | {"margin": 0.01})
-    best = None if best is None or is_rate else float(layout.x.place(best))
-    return chart | {"layout": layout, "flags": _flags(flags, layout.x), "best": best, "empty": not values}
+    if best.get("step") is not None and not is_rate:
+        chart |= {"best": float(layout.x.place(best["step"])), "monitor": best.get("monitor")}
+    return chart | {"layout": layout, "flags": _flags(flags, layout.x), "empty": not values}
 
 
 def _flags(found: list[tuple[int, Finding]], axis: Axis) -> list[dict[str, Any]]:

@@ -10,12 +10,12 @@ from lightning_hacks.record import Record
 from lightning_hacks.render import terminal
 from lightning_hacks.rules.gaps import LEVELS
 
-_BY_LAYER = {
-    "grad_norm": "Gradient norm",
-    "weight_norm": "Weight norm",
-    "update_ratio": "Update ratio",
-    "drift": "Drift",
-}
+_BY_LAYER = (
+    ("layers", "grad_norm", "Gradient norm"),
+    ("layers", "weight_norm", "Weight norm"),
+    ("layers", "update_ratio", "Update ratio"),
+    ("transfer", "drift", "Drift from the starting weights"),
+)
 
 
 def verbatim(text: str) -> str:
@@ -24,34 +24,37 @@ def verbatim(text: str) -> str:
 
 
 def write_finding(writer: Any, finding: Finding) -> None:
-    writer.add_text(
-        f"hacks/findings/{finding.code}", verbatim(terminal.as_text(terminal.remark(finding))), finding.step
-    )
+    """Each subject has a tag of its own, since TensorBoard keeps one text for a tag and step."""
+    tag = "/".join(filter(None, ["hacks/findings", finding.code, finding.subject]))
+    cause = f"\n  This is probably a symptom of {finding.caused_by}." if finding.caused_by else ""
+    writer.add_text(tag, verbatim(terminal.as_text(terminal.remark(finding)) + cause), finding.step)
 
 
 def write_summary(writer: Any, record: Record, step: int) -> None:
-    writer.add_text("hacks/summary", verbatim(terminal.as_text(terminal.summary(record))), step)
-    write_layout(writer, record)
+    """The tag sorts before the findings, so that the Text tab opens on it."""
+    writer.add_text("hacks/diagnosis", verbatim(terminal.as_text(terminal.summary(record))), step)
+    if charts := layout(record):
+        writer.add_custom_scalars(charts)
 
 
-def write_layout(writer: Any, record: Record) -> None:
-    """The Custom Scalars tab. Its tags are regular expressions."""
+def layout(record: Record) -> dict[str, dict[str, list[Any]]]:
+    """The Custom Scalars tab, with a chart for what the record has so far. Its tags are regular expressions."""
     curves = record.sections.get("curves") or {}
-    losses = {name: f"hacks/loss/{re.escape(name)}/" for name, curve in curves.items() if curve.get("kind") == "train"}
+    losses = [name for name, curve in curves.items() if curve.get("kind") == "train"]
     groups = {
-        "Error levels": {"Human, train, train-dev, dev and test": f"hacks/gaps/({'|'.join(LEVELS)})$"},
-        "Losses": {
-            name: f"{tag}(raw|smooth)$" for name, tag in (losses or {"Training loss": "hacks/loss/.*/"}).items()
-        },
-        "Layers": {title: f"hacks/{name}/" for name, title in _BY_LAYER.items()},
+        "Gaps": {"Human, train, train-dev, dev, test": f"hacks/gaps/({'|'.join(LEVELS)})$"} if record.gaps else {},
+        "Losses": {name: f"hacks/loss/{re.escape(name)}/(raw|smooth)$" for name in losses},
+        "Layers": {title: f"hacks/{tag}/" for section, tag, title in _BY_LAYER if record.sections.get(section)},
     }
-    writer.add_custom_scalars(
-        {group: {title: ["Multiline", [tag]] for title, tag in charts.items()} for group, charts in groups.items()}
-    )
+    return {
+        group: {title: ["Multiline", [tag]] for title, tag in charts.items()}
+        for group, charts in groups.items()
+        if charts
+    }
 
 
 def write_views(writer: Any, views: Iterable[Mapping[str, Any]], step: int) -> None:
-    """Pictures and sounds go in already encoded, since `add_image` spends longer on one than drawing it takes."""
+    """Pictures and sounds go in already encoded, since `add_image` takes longer over a PNG than the drawing does."""
     from tensorboard.compat.proto.summary_pb2 import Summary
 
     from lightning_hacks.render.samples import media, raster
@@ -68,7 +71,7 @@ def write_views(writer: Any, views: Iterable[Mapping[str, Any]], step: int) -> N
                 summary.value.add(tag=f"{tag}/{clip['label'].replace(' ', '_')}", audio=audio)
         else:
             picture, buffer = raster.draw(view), io.BytesIO()
-            picture.save(buffer, "png", compress_level=1)
+            picture.save(buffer, "jpeg", quality=88, subsampling=0)
             size = {"height": picture.height, "width": picture.width}
             summary.value.add(
                 tag=tag, image=Summary.Image(colorspace=3, encoded_image_string=buffer.getvalue(), **size)

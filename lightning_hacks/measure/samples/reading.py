@@ -46,6 +46,8 @@ def read(trace: Trace, hints: Hints, like: Reading | None = None) -> Reading:
     """`like` is a reading of an earlier batch from the same loader, whose guesses are kept."""
     source, tensor, op = model_input(trace, hints)
     values = to_array(tensor)
+    if hints.image_shape and (size := math.prod(hints.image_shape)) != values[0].size:
+        raise UsageError(f"image_shape has {size} values, and a sample has {values[0].size} in {source}.")
     form = like.form if like else guess_form(values, hints, op)
     reading = Reading(source, form, samples=[Sample(each) for each in form.arrange(values)])
     if hints.task != "none" and (task := _labelled_task(trace, len(values))):

@@ -62,7 +62,7 @@ class Album:
         elif not self.hints.decode:
             self._input_notes.append("Pass decode= to SampleLogger to read the ids as text.")
         note = " ".join(["As they reach the first layer, after augmentation.", *self._input_notes])
-        return self._keep([_grid("inputs", "What the model receives", note, self._input_rows)])
+        return self._keep([_grid("inputs", "What the model receives", note, self._input_rows) | cells.legend()])
 
     def add_outputs(self, reading: Reading, split: str, step: int | None) -> list[View]:
         if reading.job == "none":
@@ -74,10 +74,7 @@ class Album:
         self._views.pop("mistakes", None)
         if worst:
             views.append(_mistakes(cells, worst, among))
-        if reading.job == "segmentation":
-            present = np.unique(np.concatenate([np.unique([each.target, each.prediction]) for each in fixed + worst]))
-            legend = [{"name": cells.name(n), "colour": media.class_colour(n)} for n in present.tolist() if n > 0]
-            views = [view | {"legend": legend[:24]} if view["kind"] == "sheet" else view for view in views]
+        views = [view | cells.legend() if view["kind"] == "sheet" else view for view in views]
         sounds = {"input": [each.input for each in fixed]} if cells.inputs.kind == "signal" else {}
         if reading.job == "reconstruction" and cells.targets.kind == "signal":
             sounds |= {"target": [each.target for each in fixed], "output": [each.prediction for each in fixed]}

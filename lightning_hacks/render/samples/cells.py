@@ -64,6 +64,7 @@ class Cells:
 
     def __init__(self, reading: Reading, shown: Sequence[Sample], hints: Hints) -> None:
         self.job, self._hints = reading.job, hints
+        self._painted: set[int] = set()
         self.inputs = self.targets = Painter(reading.form.kind, [each.input for each in shown], hints)
         if reading.target_form:
             self.targets = Painter(reading.target_form.kind, [each.target for each in shown], hints)
@@ -101,9 +102,15 @@ class Cells:
             return picture(media.heat(sample.saliency, self.inputs.colours(sample.input)))
         return {"chart": {"series": [_line(sample.saliency.max(0), "tone1")]}}
 
+    def legend(self) -> dict[str, Any]:
+        """The colours of the classes in the masks that were drawn so far."""
+        shown = sorted(index for index in self._painted if index > 0)[: 2 * len(media.PALETTE)]
+        return {"legend": [{"name": self.name(index), "colour": media.class_colour(index)} for index in shown]}
+
     def _answer(self, sample: Sample, values: np.ndarray) -> Cell:
         if self.job == "segmentation":
             under = self.inputs.colours(sample.input) if self.inputs.kind == "image" else None
+            self._painted.update(np.unique(values[::4, ::4]).tolist())
             return picture(media.overlay(values, under))
         if self.job == "tokens" and self.targets.kind == "table":
             return text(" ".join(self.name(each) for each in values[:LETTERS].tolist() if each != IGNORED))

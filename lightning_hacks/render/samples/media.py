@@ -6,6 +6,7 @@ import wave
 from collections.abc import Iterable
 
 import numpy as np
+from einops import reduce
 from PIL import Image
 
 SIDE = 128  # pixels; a larger picture is shrunk to this
@@ -48,7 +49,8 @@ def shown_range(images: Iterable[np.ndarray]) -> Span:
 
 def colours(image: np.ndarray, span: Span, bgr: bool = False) -> np.ndarray:
     """[height, width, channels] as RGB bytes: the first three channels, or with fewer the first in grey."""
-    image = image[..., :3] if image.shape[-1] >= 3 else image[..., [0, 0, 0]]
+    image = _shrunk(image[..., :3] if image.shape[-1] >= 3 else image[..., :1], "mean")
+    image = np.broadcast_to(image, (*image.shape[:2], 3))
     scaled = (image[..., :: -1 if bgr else 1].astype(np.float64) - span[0]) / (span[1] - span[0])
     rgb = (np.nan_to_num(scaled).clip(0, 1) * 255).round().astype(np.uint8)
     rgb[~np.isfinite(image).all(-1)] = NOT_FINITE
@@ -57,7 +59,7 @@ def colours(image: np.ndarray, span: Span, bgr: bool = False) -> np.ndarray:
 
 def heat(strength: np.ndarray, under: np.ndarray | None = None, top: float | None = None) -> np.ndarray:
     """[height, width, channels] as a glow that is brightest at `top`, over a faint copy of a picture."""
-    strength = np.nan_to_num(strength.max(-1), posinf=0)
+    strength = np.nan_to_num(_shrunk(strength, "max").max(-1), posinf=0)
     strength = strength / (top or float(np.quantile(strength, 0.999)) or 1.0)
     glow = np.stack([np.interp(strength, np.linspace(0, 1, len(_EMBERS)), each) for each in _EMBERS.T], -1)
     return (glow if under is None else 0.8 * glow + 0.2 * under.mean(-1, keepdims=True)).astype(np.uint8)
@@ -96,6 +98,14 @@ def sound_url(signal: np.ndarray, rate: int) -> str:
 
 def content(url: str) -> bytes:
     return base64.b64decode(url.partition(",")[2])
+
+
+def _shrunk(image: np.ndarray, how: str) -> np.ndarray:
+    """Pool blocks of a large picture, so that the work on it is bounded and one hot or broken pixel still shows."""
+    down, across = (min(max(image.shape[:2]) // SIDE or 1, size) for size in image.shape[:2])
+    image = image[: image.shape[0] // down * down, : image.shape[1] // across * across].astype(np.float32)
+    with np.errstate(all="ignore"):
+        return reduce(reduce(image, "(h n) w c -> h w c", how, n=down), "h (w n) c -> h w c", how, n=across)
 
 
 def _url(kind: str, data: bytes) -> str:
