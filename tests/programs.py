@@ -1,5 +1,7 @@
 """Small training programs for the model checks, each a network, a loss and a few batches."""
 
+from itertools import pairwise
+
 import lightning as L
 import torch
 import torch.nn.functional as F
@@ -67,7 +69,7 @@ def apply(function):
 
 def mlp(*widths, act=nn.ReLU):
     widths = widths or (64, 32, 10)
-    layers = [each for pair in zip(widths[:-1], widths[1:]) for each in (nn.Linear(*pair), act())]
+    layers = [each for pair in pairwise(widths) for each in (nn.Linear(*pair), act())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -78,6 +78,11 @@ def contrastive(net, batch):
     return F.cross_entropy(a @ b.T * net.scale.exp(), torch.arange(len(a)))
 
 
+def correlation(net, batch):
+    scores = net(batch[0])[:, 0]
+    return F.mse_loss((scores - scores.mean()) / scores.std(), batch[1] / 3)
+
+
 def experts(m, x):
     weight, choice = m.router(x).softmax(1).max(1)
     out = x.new_zeros(len(x), 10)
@@ -111,6 +116,7 @@ APART = {
     "batch norm": lambda: (Program(mlp().insert(1, nn.BatchNorm1d(32))),),
     "mixup": lambda: (Program(mlp(), mixup),),
     "contrastive": lambda: (Program(Net(None, body=mlp(), scale=nn.Parameter(torch.tensor(2.0))), contrastive),),
+    "correlation loss": lambda: (Program(mlp(64, 8, 1), correlation),),
     "experts": lambda: (routed(),),
 }
 
@@ -193,6 +199,7 @@ def discards(m, x):
         (lambda: three(lambda m, x: m.c(m.b(m.a(x).relu()).tanh())), False),
         (lambda: three(lambda m, x: m.c((m.b(h := m.a(x)) * h).sin())), False),
         (lambda: three(lambda m, x: m.c((h := m.a(x)) + m.b(h).relu())), False),
+        (lambda: three(lambda m, x: m.c(torch.cat([F.silu(each) for each in m.b(m.a(x)).chunk(2, 1)], 1))), False),
         (lambda: mlp(64, 4, 32, act=nn.Identity).extend([nn.ReLU(), nn.Linear(32, 10)]), False),
         (lambda: nn.Sequential(mlp(64, 32, 16), nn.Linear(16, 10)), False),
         (lambda: nn.Sequential(nn.Linear(64, 32).requires_grad_(False), nn.Linear(32, 10)), False),

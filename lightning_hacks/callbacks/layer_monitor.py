@@ -75,7 +75,7 @@ class LayerMonitor(Observer):
                 with run.attempt(DEAD_UNITS):
                     self._check_units(run, set(map(owner, weights)))
             if not self._reach.known and run.batches <= 2:  # lazy layers exist from the second batch
-                with run.attempt():
+                with run.attempt(NOT_OPTIMIZED):
                     self._read_trace(run)
 
     def before_optimizer_step(self, run: Run, optimizer: Any) -> None:
@@ -115,7 +115,7 @@ class LayerMonitor(Observer):
 
     def describe(self, run: Run) -> None:
         rows = []
-        for name, norms in summed(self._latest, self._groups.get).items():
+        for name, norms in summed(self._latest, self._groups.__getitem__).items():
             dead = max((share for layer, share in self._dead.items() if self._groups.get(layer) == name), default=None)
             rows.append({"name": name, "parameters": int(norms.parameters), **_sizes(norms), "dead_share": dead})
         if rows:
@@ -178,9 +178,10 @@ class LayerMonitor(Observer):
     def _log(self, run: Run, layers: dict[str, Norms], position: int) -> None:
         self._latest |= layers
         if not layers.keys() <= self._groups.keys():  # frozen layers count, so that unfreezing renames no chart
-            self._groups = groups([*dict.fromkeys(owner(name) for name, _ in run.module.named_parameters())])
+            names = [*(owner(name) for name, _ in run.module.named_parameters()), *self._latest]
+            self._groups = groups([*dict.fromkeys(names)])
         if run.trainer.loggers:
-            rows = summed(layers, self._groups.get).items()
+            rows = summed(layers, self._groups.__getitem__).items()
             run.scalars({f"hacks/{key}/{name}": v for name, row in rows for key, v in _sizes(row).items()}, position)
 
     def _is_first(self, verdict: Verdict) -> bool:

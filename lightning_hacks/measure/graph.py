@@ -16,9 +16,7 @@ RESHAPES = frozenset(
 )
 """Calls that keep every value. "get" is a property such as `.T`."""
 
-_CHOICES = frozenset(
-    {"topk", "argmax", "argmin", "max", "min", "sort", "argsort", "multinomial", "nonzero", "gt", "ge"}
-)
+_CHOICES = {"topk", "argmax", "argmin", "sort", "argsort", "multinomial", "nonzero", "unique", "eq", "gt", "ge"}
 _LIBRARIES = ("torch", "einops", "lightning_hacks")
 
 

@@ -45,7 +45,7 @@ def mismatches(trace: Trace) -> Iterator[Mismatch]:
         if call and trains and (seen := _wrong_values(loss, call)):
             yield Mismatch(loss.op, *seen, call.layer)
     if not trace.losses and calls and _picks_raw_scores(trace):
-        yield Mismatch("The hand-written loss", "log-probabilities", "raw logits", calls[0].layer)
+        yield Mismatch("The hand-written loss", "log-probabilities", "raw logits", calls[-1].layer)
 
 
 def _picks_raw_scores(trace: Trace) -> bool:

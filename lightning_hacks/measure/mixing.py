@@ -23,7 +23,7 @@ FAINT = 1e-3  # of the largest change; untouched values are usually equal to the
 ROUNDING = 2e-6  # of the largest value: 16 times the spacing of float32
 MOST = 0.75  # A quarter of the samples is replaced, which mixup or sorting can spread to two thirds of the rest
 WIDE = 251  # classes that are compared, so that several copies of a vocabulary's logits need not fit in memory
-_PAIRWISE = {"matmul", "mm", "bmm", "einsum", "cdist", "cosine_similarity", "stack"}
+_PAIRWISE = {"matmul", "mm", "bmm", "einsum", "cdist", "cosine_similarity", "stack", "std", "var"}
 _REORDERING = {"randperm", "sort", "argsort", "roll", "flip", "index_select", "index_add", "scatter_add"}
 
 
@@ -161,7 +161,7 @@ def _disturbed(base: Outcome, other: Outcome, replaced: Tensor) -> float:
 
 def _reorders(call: Call) -> bool:
     """Mixup, sorting by length and message passing move samples about on purpose."""
-    return call.op in _REORDERING or (call.op == "getitem" and len(call.shapes) > 1)
+    return call.op in _REORDERING or (call.op == "getitem" and len(call.shapes) == 2 and not call.is_layer)
 
 
 def _by_sample(changed: Tensor, count: int) -> Iterator[Tensor]:

@@ -64,7 +64,7 @@ class Reach:
                 excused = (silenced + apart + (not module.training)) > 1 or (apart and layer in copies)
             else:
                 excused = self._is_optional(modules, layer) or (cause != "zero" and _is_spare(modules, layer, copies))
-            found.append(Idle(layer, cause, excused))
+            found.append(Idle(layer, cause, excused and (bool(self.tracked) or not self.known)))
         return found
 
     def _cause(self, layer: str, zeros: bool) -> Cause:

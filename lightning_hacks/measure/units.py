@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_hacks.measure.graph import consumers, feeding_layers, live, maker
 from lightning_hacks.measure.trace import Call, Trace
+from lightning_hacks.measure.weights import norm
 from lightning_hacks.rules.magnitudes import FEWEST_SAMPLES, Units
 
 _KINDS = {"relu": "relu", "relu6": "relu", "rnn_relu": "relu", "tanh": "tanh", "rnn_tanh": "tanh", "sigmoid": "sigmoid"}
@@ -48,7 +49,7 @@ class UnitWatch:
         if kind := _KINDS.get(call.op):
             self._seen[call] = _tally(call, output.detach(), kind)
         elif call.is_layer and call.op.startswith(_MATRICES):
-            self._sizes[call] = torch.linalg.vector_norm(output.detach())
+            self._sizes[call] = norm(output.detach())
 
     def collect(self, trace: Trace, trainable: set[str]) -> list[Units]:
         """The activations of trainable layers, but for outputs and gates that are meant to saturate."""
@@ -66,9 +67,9 @@ class UnitWatch:
             if (pooled := self._pooled.setdefault((call.layer, kind), tally)) is not tally:
                 pooled.add(tally, kind)
         self.batch_norm = any(call.op == "batch_norm" for call in calls)
-        if norms := {call: norm for call, norm in sizes.items() if call in hidden}:
+        if norms := {call: size for call, size in sizes.items() if call in hidden}:
             values = torch.stack([*norms.values()]).tolist()
-            first, *_ = rms = [norm / math.sqrt(math.prod(call.shape)) for call, norm in zip(norms, values)]
+            first, *_ = rms = [size / math.sqrt(math.prod(call.shape)) for call, size in zip(norms, values)]
             self.growth = max(rms) / max(first, 1.0)
         found = [_units(*key, tally) for key, tally in self._pooled.items()]
         self._pooled = {key: tally for key, tally in self._pooled.items() if tally.samples < FEWEST_SAMPLES}

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -50,7 +50,7 @@ class Reading:
         self._weights, self._scale = weights, gradient_scale
         self.with_gradient = {name for name, weight in weights.items() if weight.grad is not None}
         gradients = [_values(weight.grad) for weight in weights.values() if weight.grad is not None]
-        self._norms = _norms([*(weight.detach() for weight in weights.values()), *gradients])
+        self._norms = _joined([norm(each.detach())[None] for each in [*weights.values(), *gradients]])
         views = [sample(weight) for weight in weights.values()]
         self._lengths = np.array([len(view) for view in views])
         self._change = _joined(views)
@@ -73,17 +73,16 @@ class Reading:
 
 
 def _values(gradient: Tensor) -> Tensor:
-    return (gradient.coalesce().values() if gradient.is_sparse else gradient).detach()
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
 def _real(values: Tensor) -> Tensor:
     return values.real if values.is_complex() else values
 
 
-def _norms(tensors: list[Tensor]) -> Tensor:
+def norm(tensor: Tensor) -> Tensor:
     """Half-precision norms overflow, so they are taken in float32."""
-    widened = [torch.float32 if each.element_size() < 4 else None for each in tensors]
-    return _joined([torch.linalg.vector_norm(each, dtype=dtype)[None] for each, dtype in zip(tensors, widened)])
+    return torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.element_size() < 4 else None)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -92,7 +91,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return joined.float() if joined.element_size() < 4 else joined
 
 
-def summed(norms: dict[str, Norms], key: Any = owner) -> dict[str, Norms]:
+def summed(norms: dict[str, Norms], key: Callable[[str], str] = owner) -> dict[str, Norms]:
     """By layer, or by whatever `key` makes of a name."""
     rows = defaultdict(list)
     for name, each in norms.items():

@@ -7,12 +7,14 @@ from itertools import pairwise
 
 from torch import nn
 
-from lightning_hacks.measure.graph import RESHAPES, consumers, feeding_layers, live
+from lightning_hacks.measure.graph import RESHAPES, consumers, feeding_layers, live, maker
 from lightning_hacks.measure.trace import UNREGISTERED, Call, Trace
 from lightning_hacks.rules.wiring import Norm, Stack, WrongMode
 
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"})
 _LINEAR = frozenset({"linear", "conv1d", "conv2d", "conv3d"})
+_SPLITS = frozenset({"chunk", "split", "unbind"})
+_ATTENTION = frozenset({"matmul", "bmm", "einsum", "scaled_dot_product_attention"})
 _UNCHANGING = RESHAPES | _DROPOUTS
 _AFFINE = _UNCHANGING | {"batch_norm", "mean", *(f"{a}avg_pool{n}d" for a in ("", "adaptive_") for n in "123")}
 
@@ -50,7 +52,8 @@ def stacks(trace: Trace, modules: dict[str, nn.Module]) -> list[Stack]:
         if not any(each.learned for each in chain[0].inputs) and chain[-1] not in inner:
             found.append(_stack(chain, whole_model=True))
     for chain in _chains(linear, users, _UNCHANGING):
-        if len({call.shapes[1][2:] for call in chain}) == 1:  # unlike kernels are a factorised convolution
+        factorised = len({call.shapes[1][2:] for call in chain}) > 1
+        if not factorised and not (len(chain) == 2 and _borders_attention(chain, users)):
             found.append(_stack(chain, whole_model=False))
     return list({stack.layers: stack for stack in reversed(found)}.values())[::-1]
 
@@ -67,6 +70,14 @@ def _chains(linear: list[Call], users: dict[Call, list[Call]], through: frozense
                 del waiting[call]
         if len(chain) > 1:
             yield chain
+
+
+def _borders_attention(chain: list[Call], users: dict[Call, list[Call]]) -> bool:
+    """Attention brings projections of its own, whatever comes before or after it."""
+    call = chain[-1]
+    while len(users[call]) == 1 and (call := users[call][0]).op in RESHAPES:
+        pass
+    return call.op in _SPLITS or any(maker(each).op in _ATTENTION for each in chain[0].inputs)
 
 
 def _stack(chain: list[Call], whole_model: bool) -> Stack:

@@ -53,7 +53,7 @@ UPDATE_RATIO = Rule(
     explains=("dead-units", "exploding-gradient", "vanishing-gradient", "no-gradient", *_UNSTABLE, *_STUCK),
 )
 
-DEAD = 0.8  # of a layer's ReLUs. Deep layers of healthy plain MLPs reach 0.65
+DEAD = 0.8  # of a layer's ReLUs. Healthy plain MLPs reach half, and a decoder of few distinct codes 0.7
 SATURATED_AT_START, SATURATED = 0.6, 0.9  # of the values; training drives healthy tanh units outwards
 LUCK = 1.55  # over the root of the width: what a narrow layer adds to a half by chance, once in 1,000 times
 FEWEST_UNITS = 8  # narrower layers, such as those that squeeze channels, can be all off by chance
