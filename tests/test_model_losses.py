@@ -155,6 +155,7 @@ SOUND = {
     "inputs moved right": lambda net, b: entropy(net(F.pad(b[0], (1, 0), value=1)[:, :-1]), b[0], ignore_index=0),
     "time-major": lambda net, b: entropy(net(b[0][:, :-1]).transpose(0, 1), b[0].T[1:], ignore_index=0),
     "classes on axis 1": lambda net, b: F.cross_entropy(net(b[0][:, :-1]).mT, b[0][:, 1:], ignore_index=0),
+    "after a prompt": lambda net, b: entropy(net(b[0][:, :-1])[:, 3:], b[0][:, 4:], ignore_index=0),
     "masked by hand": masked_by_hand,
 }
 
@@ -183,6 +184,7 @@ def test_other_leaks(net, loss):
     [
         (lambda net, b: entropy(net(b[0]), b[0]), "not shifted"),
         (lambda net, b: entropy(net(b[0][:, :-1])[:, :-1], b[0][:, 1:][:, 1:]), "shifted twice"),
+        (lambda net, b: entropy(net(b[0][:, 5:]), b[0][:, 5:]), "not shifted"),
         (lambda net, b: entropy(net(b[0][:, 1:]), b[0][:, :-1]), "shifted backwards"),
     ],
 )

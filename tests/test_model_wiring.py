@@ -78,6 +78,13 @@ def contrastive(net, batch):
     return F.cross_entropy(a @ b.T * net.scale.exp(), torch.arange(len(a)))
 
 
+def row_by_row(x):
+    padded = torch.zeros(len(x), 64)
+    for row, values in zip(padded, x):
+        row[:60].copy_(values[:60])
+    return padded
+
+
 def correlation(net, batch):
     scores = net(batch[0])[:, 0]
     return F.mse_loss((scores - scores.mean()) / scores.std(), batch[1] / 3)
@@ -114,6 +121,7 @@ APART = {
     "time-major, as many steps as samples": lambda: time_major(8),
     "packed and sorted": packed,
     "batch norm": lambda: (Program(mlp().insert(1, nn.BatchNorm1d(32))),),
+    "written into a buffer": lambda: (Program(nn.Sequential(apply(row_by_row), mlp())),),
     "mixup": lambda: (Program(mlp(), mixup),),
     "contrastive": lambda: (Program(Net(None, body=mlp(), scale=nn.Parameter(torch.tensor(2.0))), contrastive),),
     "correlation loss": lambda: (Program(mlp(64, 8, 1), correlation),),

@@ -132,7 +132,7 @@ class LayerMonitor(Observer):
         self._followers = {}
         for index, optimizer in enumerate(optimizers):
             name = type(optimizer).__name__ + (f" (optimizer {index})" if len(optimizers) > 1 else "")
-            follower = self._followers[id(optimizer)] = before.pop(id(optimizer), None) or Follower(optimizer, name)
+            follower = self._followers[id(optimizer)] = before.pop(id(optimizer), Follower(optimizer, name))
             follower.due = True
             if run.batches == 2 and not follower.count and not run.module.automatic_optimization:
                 self._unstepped[follower] = Unmoved(follower.weights(run.module), run.batches)

@@ -40,10 +40,10 @@ def mismatches(trace: Trace) -> Iterator[Mismatch]:
         elif call.op == "binary_cross_entropy" and made.op in ("clamp", "clip") and maker(made.inputs[0]).is_layer:
             yield Mismatch(call.op, "probabilities", "logits that are clamped to [0, 1]", made.layer)
     for loss in trace.losses:
-        call = trace.origin(loss.prediction).call
-        trains = call and call.learned and loss.prediction.numel() and any(call in each.inputs for each in calls)
-        if call and trains and (seen := _wrong_values(loss, call)):
-            yield Mismatch(loss.op, *seen, call.layer)
+        given = trace.origin(loss.prediction).call
+        trains = given and given.learned and loss.prediction.numel() and any(given in each.inputs for each in calls)
+        if given and trains and (seen := _wrong_values(loss, given)):
+            yield Mismatch(loss.op, *seen, given.layer)
     if not trace.losses and calls and _picks_raw_scores(trace):
         yield Mismatch("The hand-written loss", "log-probabilities", "raw logits", calls[-1].layer)
 

@@ -74,13 +74,16 @@ def _candidates(name: str, source: Tensor, task: Task) -> Iterator[Alignment]:
     tokens = task.kind == "multiclass"
     if source.is_floating_point() == tokens or source.layout is not torch.strided:
         return
-    for shift in (1, 0, 2, -1) if tokens else (1,):
-        for axis in reversed(range(source.ndim)):
-            size = source.shape[axis]
-            for length in range(max(SHORTEST, size - 2), size + 1):
-                if source.numel() // size * length == task.labels().numel():
-                    for transposed in (False, True)[: 2 if source.ndim == 2 else 1]:
-                        yield Alignment(name, source, axis, length, transposed, shift)
+    for axis in reversed(range(source.ndim)):
+        size = source.shape[axis]
+        length, rest = divmod(task.labels().numel() * size, source.numel() or 1)
+        if rest or not SHORTEST <= length <= size:
+            continue
+        near = (1, 0, 2, -1) if tokens else (1,)
+        continuation = (size - length,) if tokens else ()  # the targets follow a prompt in the same rows
+        for shift in near if size - length <= 2 else continuation:
+            for transposed in (False, True)[: 2 if source.ndim == 2 else 1]:
+                yield Alignment(name, source, axis, length, transposed, shift)
 
 
 def _rows(values: Tensor, axis: int) -> Tensor:
@@ -102,7 +105,7 @@ def _sight(look: Look, batch: Any, base: Outcome, aligned: Alignment) -> Sight:
     tokens = base.task.kind == "multiclass"
     padding = _padding_token(labels) if tokens else None
     real = counted if padding is None else counted & (labels != padding)
-    position = max(2, min(int(real.nonzero()[:, 1].median()) + aligned.shift, aligned.length - 2))
+    position = max(2, min(int(real.nonzero()[:, 1].median()), aligned.length - 3) + aligned.shift)
     altered = aligned.source.clone()
     later = altered.movedim(aligned.axis, 0)[position:]
     later.copy_(_other_tokens(later, labels[real]) if tokens else later + aligned.source.std())

@@ -52,7 +52,8 @@ class Call:
     @property
     def layer(self) -> str | None:
         """The name of this layer or, for any other call, of the nearest one upstream."""
-        return self.layers[0] if self.is_layer else self.after and self.after.layers[0]
+        nearest = self if self.is_layer else self.after
+        return nearest.layers[0] if nearest else None
 
 
 Watcher = Callable[[Call, Tensor], None]
@@ -156,7 +157,8 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        op = getattr(func, "__name__", "").strip("_")
+        name = getattr(func, "__name__", "")
+        op = name.strip("_")
         if func in (Tensor.backward, torch.autograd.backward):
             self.trace.backward += _flat(args[:1])
             return None
@@ -168,6 +170,8 @@ class Tracer(TorchFunctionMode):
             if not origin.layer:
                 call = self._note_call(op, operands, outputs[0], origin, [*enumerate(args), *kwargs.items()])
                 origin = Origin(origin.sources, origin.learned, call=call)
+            if (name == f"{op}_" or op == "setitem") and outputs[0]._base is not None:  # a write through a view
+                outputs.append(outputs[0]._base)
             for output in outputs:
                 if not isinstance(output, nn.Parameter):
                     self._mark(output, origin)

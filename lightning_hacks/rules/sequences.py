@@ -66,10 +66,10 @@ def causal_leak(sight: Sight) -> Verdict:
 def label_shift(sight: Sight) -> Verdict:
     if not sight.tokens:
         return LABEL_SHIFT.skipped("not a next-token model")
-    causal = 0 <= sight.position - sight.first_changed <= sight.trimmed
+    backwards = sight.lead == -1 and (sight.shift < 0 or sight.trimmed)  # otherwise a window of three may explain it
     if sight.lead == 2:
         outcome = "the labels are shifted twice, and the model learns to skip a token"
-    elif sight.lead < 1 and sight.shift < 1 and causal:
+    elif (sight.lead == 0 or backwards) and sight.first_changed and not sight.ahead:
         outcome = f"the labels are {'shifted backwards' if sight.lead else 'not shifted'}, and the model learns to copy"
     else:
         return LABEL_SHIFT.passed()
