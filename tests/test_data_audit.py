@@ -75,6 +75,13 @@ def test_checks_that_lack_their_data_say_so():
     assert reasons["split-leak"] == reasons["preprocessing-mismatch"] == "no validation ran"
 
 
+def test_batches_too_large_to_keep_are_scored_in_validation(monkeypatch):
+    monkeypatch.setattr(sample, "KEPT_BYTES", 0)
+    y = torch.arange(1000) % 20 == 0
+    record = audit(*classify(torch.randn(1000, 10) + 0.4 * y[:, None], y), max_epochs=3)
+    assert found(record, "class-imbalance").evidence["recall"] < 0.25
+
+
 class Rescaling(Classifier):
     def forward(self, x):
         return self.net(x * 255 if self.global_rank == 1 else x)

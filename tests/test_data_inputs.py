@@ -154,12 +154,17 @@ def every_token_unknown():
     return classify(torch.ones(400, 12).long(), torch.randint(2, (400,)), nn.Sequential(nn.Embedding(9, 2), mlp(24, 2)))
 
 
+@case("input-constant", max_steps=8)
+def node_features_never_filled():
+    return constant_node_features_on_varying_graphs(0.0)
+
+
 @case(max_steps=8)
-def constant_node_features_on_varying_graphs():
+def constant_node_features_on_varying_graphs(value=1.0):
     links = (torch.rand(400, 6, 6) < 0.4).float()
     net = nn.ModuleList([nn.Linear(4, 4), mlp(24, 2)])
     module = Program(net, lambda net, batch: F.cross_entropy(net[1](batch[1] @ net[0](batch[0])), batch[2]))
-    return module, loaders(torch.ones(400, 6, 4), links, (links.sum((1, 2)) > 14).long())
+    return module, loaders(torch.full((400, 6, 4), value), links, (links.sum((1, 2)) > 14).long())
 
 
 @case(max_steps=70)

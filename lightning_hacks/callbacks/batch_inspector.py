@@ -35,12 +35,15 @@ class BatchInspector(Observer):
         self._losses: list[Any] = []
         self._made: list[Hole] = []
 
+    def begin(self, run: Run) -> None:
+        """A validation before the fit, or an earlier fit, may have had other data."""
+        self._tables.pop("train", None)
+        self._arrivals, self._sampling, self._made = {}, True, []
+
     def before_batch(self, run: Run) -> None:
         if run.probing and self._sampling and run.batch is not None:
             self._tabulate(run, "train")
-            self._sampling = run.batches == 1  # a second try, by which lazy layers have their weights
-            with run.attempt(*inputs.RULES):
-                self._judge_inputs(run)
+            self._sample(run, run.batches)
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
         self._train.add(batch, run.batch_idx, run.batches)  # cheaper to read than the step
@@ -57,8 +60,12 @@ class BatchInspector(Observer):
             run.report(INPUT_NON_FINITE.passed())
 
     def before_eval_batch(self, run: Run) -> None:
-        if run.stage != "test" and run.batch is not None:
-            self._tabulate(run, "val")
+        if run.batch is not None:
+            alone = run.trainer.state.fn != "fit" and "train" not in self._tables
+            if alone or run.stage != "test":
+                self._tabulate(run, "val")
+            if alone and self._sampling:
+                self._sample(run, run.batch_idx + 1)
         if run.stage != "sanity":
             self._val.add(run.batch, run.batch_idx, run.step)
 
@@ -67,6 +74,8 @@ class BatchInspector(Observer):
         if holes := self._val.holes():
             harmful = any_non_finite(metrics.values()) and not any_non_finite(run.module.parameters())
             self._report(run, self._val, holes, "test" if run.stage == "test" else "validation", harmful)
+        elif "val" in self._tables:
+            run.report(INPUT_NON_FINITE.passed())
 
     def describe(self, run: Run) -> None:
         if self._tables:
@@ -84,6 +93,14 @@ class BatchInspector(Observer):
         if not self.quiet and run.trainer.is_global_zero:
             terminal.show(batches.table(self._tables[split], _TITLES[split]))
 
+    def _sample(self, run: Run, batches: int) -> None:
+        self._sampling = batches == 1  # a second try, by which lazy layers have their weights
+        with run.attempt(*inputs.RULES):
+            self._judge_inputs(run)
+            self._sampling = batches < SAMPLES and any(len(each.values) < SAMPLES for each in self._arrivals.values())
+        if not self._sampling:
+            self._arrivals = {}
+
     def _judge_inputs(self, run: Run) -> None:
         trace = run.trace()
         if not (entries := first_entries(trace)):
@@ -93,11 +110,7 @@ class BatchInspector(Observer):
                 hole = first_hole(f"the input of {entry.layer}", entry.tensor, run.batch_idx, run.step)
                 self._made += [hole] if hole else []
         add_arrivals(self._arrivals, trace)
-        arrivals = list(self._arrivals.values())
-        run.report(inputs.judge_inputs(arrivals))
-        self._sampling = run.batches < SAMPLES and any(len(each.values) < SAMPLES for each in arrivals)
-        if not self._sampling:
-            self._arrivals = {}
+        run.report(inputs.judge_inputs(list(self._arrivals.values())))
 
     def _report(self, run: Run, watch: HoleWatch, holes: list[Hole], split: str, harmful: bool) -> None:
         """A tensor is reported once, so that values which the step handles are not blamed for a later NaN."""

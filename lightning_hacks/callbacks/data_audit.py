@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Finding, Skip
-from lightning_hacks.measure.answers import answers, reaches_model
+from lightning_hacks.measure.answers import Answers, answers, joined, reaches_model, replayed
 from lightning_hacks.measure.arrivals import add_arrivals
 from lightning_hacks.measure.nests import tensors
 from lightning_hacks.measure.replay import Stage
@@ -48,6 +48,13 @@ class _Split:
         self.rows: Rows | None = None
         self.arrivals: dict[str, Arrival] = {}
         self.shelf = Shelf()
+        self.answers: list[Answers] = []
+        """Noted as validation runs, where its batches are too large for the shelf."""
+        self.answered_at = 0
+
+    def latest_answers(self, module: Any) -> Answers | None:
+        parts = self.answers or replayed(module, self.shelf.batches, self.stage)
+        return joined(parts) if parts else None
 
 
 class DataAudit(Observer):
@@ -106,21 +113,19 @@ class DataAudit(Observer):
 
     def before_eval_batch(self, run: Run) -> None:
         val = self._val
-        if not (val.collecting and self._layout and run.stage == "val" and run.dataloader_idx == 0):
+        listening = val.shelf.overflowed and (self._lopsided or self._unrelated)
+        if not ((val.collecting or listening) and self._layout and run.stage == "val" and run.dataloader_idx == 0):
             return
-        val.sample = val.sample or Sample(self._layout)
         batches = _val_batches(run.trainer)
         stride = 1 if batches == math.inf else math.ceil(batches / VAL_BATCHES)
         turn, skipped = divmod(run.batch_idx, stride)
         if skipped or turn >= VAL_BATCHES:
             return
-        turns = math.ceil(min(batches / stride, VAL_BATCHES))
-        found = tensors(run.batch)
-        val.sample.add(found, run.batch_idx, turns)
-        val.shelf.add(run.batch, found)
-        if turn % math.ceil(turns / VAL_REPLAYS) == 0:
-            with run.attempt(PREPROCESSING_MISMATCH):
-                add_arrivals(val.arrivals, run.trace())
+        if val.collecting:
+            val.sample = val.sample or Sample(self._layout)
+            self._sample_validation(run, val.sample, turn, math.ceil(min(batches / stride, VAL_BATCHES)))
+        if listening:
+            self._note_answers(run, first=turn == 0)
 
     def close_window(self, run: Run) -> None:
         if self._order:
@@ -175,6 +180,23 @@ class DataAudit(Observer):
         if (task := _task(run)) and task.classes and task.sources:
             classes, counts = task.labels()[task.counted()].unique(return_counts=True)
             self._counts.update(dict(zip(classes.tolist(), counts.tolist())))
+
+    def _sample_validation(self, run: Run, sample: Sample, turn: int, turns: int) -> None:
+        found = tensors(run.batch)
+        sample.add(found, run.batch_idx, turns)
+        self._val.shelf.add(run.batch, found)
+        if turn % math.ceil(turns / VAL_REPLAYS) == 0:
+            with run.attempt(PREPROCESSING_MISMATCH):
+                add_arrivals(self._val.arrivals, run.trace())
+
+    def _note_answers(self, run: Run, first: bool) -> None:
+        """In the last epoch, and each time that the run has doubled in length."""
+        val, trainer = self._val, run.trainer
+        if first and (run.batches >= 2 * val.answered_at or trainer.current_epoch + 1 == trainer.max_epochs):
+            val.answers, val.answered_at = [], run.batches
+        if val.answered_at == run.batches:
+            with suppress(Skip):
+                val.answers.append(answers(run.task()))
 
     def _judge_order(self, run: Run, batches: list[torch.Tensor]) -> None:
         served = torch.cat(batches)[-max(ORDER_LABELS, 4 * self._batch_size) :]
@@ -260,22 +282,21 @@ class DataAudit(Observer):
     def _judge_recall(self, run: Run) -> None:
         """On validation where it has enough rare samples, since the model may have memorised the training ones."""
         for split in (self._val, self._train):
-            if split.shelf.batches:
-                given = answers(run.module, split.shelf.batches, split.stage)
-                if verdict := labels.judge_recall(self._counts, given.labels, given.predicted):
-                    if self._warned or isinstance(verdict, Finding):  # the note of the baseline stays true
-                        run.report(verdict)
-                    self._warned = isinstance(verdict, Finding)
-                    return
+            given = split.latest_answers(run.module)
+            if given and (verdict := labels.judge_recall(self._counts, given.labels, given.predicted)):
+                if self._warned or isinstance(verdict, Finding):  # the note of the baseline stays true
+                    run.report(verdict)
+                self._warned = isinstance(verdict, Finding)
+                return
 
     def _judge_noise(self, run: Run) -> None:
-        rows, split = self._train.rows, self._val if self._val.shelf.batches else self._train
+        rows = self._train.rows
         assert rows
         if not noise.subtly_related(rows):
             if any(map(run.fired, _BROKEN)):
                 raise Skip("another fault keeps the model from learning")
-            given = answers(run.module, split.shelf.batches, split.stage)
-            if given.samples < noise.MIN_RARE:
+            given = self._val.latest_answers(run.module) or self._train.latest_answers(run.module)
+            if not given or given.samples < noise.MIN_RARE:
                 raise Skip("too few samples to score the model on")
             if not noise.has_learned(given.scores, given.labels, given.samples):
                 run.report(noise.unrelated(rows, given.samples))

@@ -1,5 +1,6 @@
 """What the model makes of batches that were put aside."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from lightning_hacks.findings import Skip
 from lightning_hacks.measure.nests import map_tensors
 from lightning_hacks.measure.replay import Stage, replay
 from lightning_hacks.measure.sandbox import undisturbed
-from lightning_hacks.measure.task import infer_task
+from lightning_hacks.measure.task import Task, infer_task
 
 MAX_SCORES = 64  # outputs of one sample that are compared with its label
+MAX_LABELS = 1 << 14  # of one batch, which masks exceed
 
 
 class Answers(NamedTuple):
@@ -24,26 +26,34 @@ class Answers(NamedTuple):
     samples: int
 
 
-def answers(module: Any, batches: Sequence[Any], step: Stage) -> Answers:
-    """The labels that count in `batches`, beside the model's answers in eval mode."""
-    found, samples = [], 0
+def answers(task: Task) -> Answers:
+    """The labels that count in one batch, beside the model's answers."""
+    if task.predicted().numel() != task.labels().numel():
+        raise Skip("the predictions and targets differ in shape")
+    scores = task.prediction.movedim(1, -1)[..., :MAX_SCORES] if task.kind == "multiclass" else task.prediction
+    counted = task.counted().flatten()
+    columns = task.labels().flatten(), task.predicted().flatten(), scores.reshape(len(counted), -1)
+    stride = math.ceil(len(counted) / MAX_LABELS)
+    if stride > 1:  # the same places in each sample's mask
+        counted = counted & (
+            torch.arange(len(counted), device=counted.device) % (len(counted) // len(scores)) % stride == 0
+        )
+    labels, predicted, outputs = (_on_host(each[counted]) for each in columns)
+    return Answers(labels, predicted, outputs, len(scores))
+
+
+def replayed(module: Any, batches: Sequence[Any], step: Stage) -> list[Answers]:
+    """The answers to `batches` in eval mode."""
     with undisturbed(module):
-        for batch in batches:
-            task = infer_task(replay(module, batch, "val", step=step))
-            scores = task.prediction.movedim(1, -1)[..., :MAX_SCORES] if task.kind == "multiclass" else task.prediction
-            if task.predicted().numel() != task.labels().numel():
-                raise Skip("the predictions and targets differ in shape")
-            samples += len(task.prediction)
-            counted = task.counted().flatten()
-            labels, predicted = (each.flatten()[counted] for each in (task.labels(), task.predicted()))
-            found.append((labels, predicted, scores.reshape(len(counted), -1)[counted].float()))
-    if not found:
-        raise Skip("the batches are too large to keep for a second look")
-    return Answers(labels=_joined(found, 0), predicted=_joined(found, 1), scores=_joined(found, 2), samples=samples)
+        return [answers(infer_task(replay(module, batch, "val", step=step))) for batch in batches]
 
 
-def _joined(found: list[tuple[Tensor, Tensor, Tensor]], field: int) -> np.ndarray:
-    values = torch.cat([each[field] for each in found])
+def joined(parts: Sequence[Answers]) -> Answers:
+    labels, predicted, scores, samples = zip(*parts)
+    return Answers(np.concatenate(labels), np.concatenate(predicted), np.concatenate(scores), sum(samples))
+
+
+def _on_host(values: Tensor) -> np.ndarray:
     return (values.float() if values.is_floating_point() else values).cpu().numpy()
 
 

@@ -182,6 +182,7 @@ class Shelf:
 
     def __init__(self) -> None:
         self.batches: list[Any] = []
+        self.overflowed = False
         self._bytes = 0
 
     def add(self, batch: Any, found: dict[str, Tensor]) -> None:
@@ -191,3 +192,5 @@ class Shelf:
         if self._bytes + size <= KEPT_BYTES:
             self._bytes += size
             self.batches.append(map_tensors(batch, lambda _, tensor: tensor.detach().clone()))
+        else:
+            self.overflowed = True

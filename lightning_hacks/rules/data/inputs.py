@@ -41,7 +41,7 @@ INPUT_CONSTANT = Rule(
     detects="Inputs that are the same for every sample. A few constant columns are only noted.",
     why="The model can learn nothing but the average target.",
     fix="Look at one sample from the dataset: a buffer that is never filled or a failed decoder is the usual cause.",
-    caveat="A constant input beside others that vary, such as node features on a graph, passes unless it is an image.",
+    caveat="A constant input beside others that vary, such as node features of 1, passes unless it is an image.",
     explains=("label-noise", "split-leak", "class-imbalance", *STRAINED, *STALLED),
 )
 RULES = (INPUT_RANGE, FEATURE_SCALE, INPUT_SATURATED, INPUT_CONSTANT)
@@ -84,9 +84,10 @@ class Arrival:
 
 
 def judge_inputs(arrivals: Sequence[Arrival]) -> Iterator[Verdict]:
+    all_zero = not any(each.values.any() for each in arrivals)  # featureless graphs get ones, never zeros
     for arrival in arrivals:
         if len(arrival.values) >= ENOUGH:
-            yield _constant(arrival) or INPUT_CONSTANT.passed()
+            yield _constant(arrival, all_zero) or INPUT_CONSTANT.passed()
         if not arrival.is_float:
             yield from (rule.skipped("the inputs are indices") for rule in RULES[:3])
             continue
@@ -191,12 +192,13 @@ def _blanked(arrival: Arrival) -> Finding | None:
     )
 
 
-def _constant(arrival: Arrival) -> Finding | None:
+def _constant(arrival: Arrival, all_zero: bool) -> Finding | None:
     values = arrival.values
     still = np.flatnonzero((values == values[0]).all((0, 1)))
     if len(still) == values.shape[-1]:
         # A sparse or narrow input repeats itself by chance for much longer than an image does.
-        sure = not arrival.beside_varying and (values[0].size >= 4 or len(values) >= 8 * ENOUGH)
+        alone = not arrival.beside_varying or (all_zero and arrival.is_float)
+        sure = alone and (values[0].size >= 4 or len(values) >= 8 * ENOUGH)
         if not (sure or (arrival.is_image and np.ptp(values) == 0)):
             return None
         held = f"nothing but {values.flat[0]:.4g}" if np.ptp(values) == 0 else "the same values"
