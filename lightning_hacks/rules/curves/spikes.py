@@ -65,7 +65,8 @@ def spikes(curve: Curve, name: str, scale: int, after: float) -> list[Finding]:
 
 def _least_spike(curve: Curve, groups: np.ndarray, typical: float, record: float, lingers: bool) -> float:
     lately, overall = _frequent(groups[:, [0, GROUP // 2, -1]].T), _frequent(_spans(curve, math.inf))
-    return max(SPIKE * typical, (LINGERING_RECORD if lingers else RECORD) * max(record, lately, overall))
+    factor = LINGERING_RECORD if lingers else RECORD
+    return max(SPIKE * typical, factor * max(record, lately), LINGERING_RECORD * overall)
 
 
 def _frequent(spans: np.ndarray) -> float:
