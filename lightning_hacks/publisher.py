@@ -1,5 +1,6 @@
 """Where a run's record goes, and when: the terminal, the loggers, `report.json` and `report.html`."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -24,7 +25,8 @@ class Publisher:
         self._fitting = self._complained = False
         self._dirpath: str | None = None
         self._run_name = self._resumed_folder = ""
-        self._written_at = 0.0
+        self._written_at = -math.inf
+        self._layout: dict[str, Any] = {}
 
     def prepare(self, observers: Sequence[Any], *, fitting: bool) -> None:
         """A call of `fit`, `validate` or `test` is being set up."""
@@ -60,6 +62,7 @@ class Publisher:
         if run.trainer.is_global_zero and (news or time.monotonic() - self._written_at > REFRESH):
             describe()
             self._safely(self._write_json)
+            self._safely(loggers.log_layout, run.trainer, run.record, self._layout)
 
     def close(self, describe: Callable[[], None]) -> None:
         run, self.is_open = self.run, False

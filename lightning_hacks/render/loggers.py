@@ -41,6 +41,13 @@ def log_findings(trainer: Any, findings: list[Finding]) -> None:
                 logger.log_metrics({f"hacks/findings/{finding.code}": 1.0}, finding.step)
 
 
+def log_layout(trainer: Any, record: Record, shown: dict[str, Any]) -> None:
+    """Bring TensorBoard's Custom Scalars tab, and `shown` with it, up to date while the run goes on."""
+    if (writer := tensorboard_writer(trainer)) is not None and (charts := tensorboard.layout(record)) != shown:
+        writer.add_custom_scalars(charts)
+        shown.update(charts)
+
+
 def log_summary(trainer: Any, record: Record, step: int) -> None:
     if (writer := tensorboard_writer(trainer)) is not None:
         tensorboard.write_summary(writer, record, step)
