@@ -164,6 +164,20 @@ def test_tokens_are_counted_without_their_padding(flat):
     assert found["levels"]["dev"] == pytest.approx(expected) and found["sizes"]["dev"] == 80
 
 
+@pytest.mark.parametrize("needed", [True, False])
+def test_trainings_transfer_hook_is_used_only_if_the_steps_need_it(needed):
+    class Hooked(Classifier):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            if not self.training:
+                return batch
+            return (batch[0], batch[1][..., 0].argmax(1)) if needed else (batch[0] + 1, batch[1])
+
+    x, y = TRAIN.tensors
+    module = Hooked()
+    found = gaps(module, both(TensorDataset(x, F.one_hot(y)[..., None]) if needed else TRAIN))
+    assert found["levels"]["train"] == pytest.approx(error(module, TRAIN))
+
+
 def test_samplers_that_split_one_data_set_are_followed():
     whole, module = TensorDataset(X[:704], Y[:704]), Classifier()
     train = DataLoader(whole, 32, sampler=SubsetRandomSampler(range(403)))
@@ -289,7 +303,11 @@ def test_testing_another_checkpoint_scores_every_level_on_it(same_trainer):
 
 
 @pytest.mark.parametrize(
-    "changer", [EarlyStopping("train_loss", mode="max", patience=9, check_mode=False), StochasticWeightAveraging(1e-3, 1, 1, device=None)]
+    "changer",
+    [
+        EarlyStopping("train_loss", mode="max", patience=9, check_mode=False),
+        StochasticWeightAveraging(1e-3, 1, 1, device=None),
+    ],
 )
 def test_the_last_look_is_at_the_weights_that_are_kept(changer):
     module = Classifier()

@@ -60,6 +60,11 @@ def test_a_gap_within_noise_names_the_examples_that_settle_it():
     assert (variance(100 + more).verdict, variance(100 + int(0.8 * more)).verdict) == (["variance"], [])
 
 
+def test_a_negligible_gap_is_not_worth_more_examples():
+    result = analyze_gaps(train=0.05, dev=0.0501, sizes=1000)
+    assert result.details["variance"]["needed"] and "more examples" not in result.advice
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -127,6 +127,8 @@ class GapAnalysis(Evaluating):
         """The fit's levels stand if the weights are the same. Otherwise the sets that are at hand are scored again."""
         self._sets.find_for_test(run)
         sources, known, weights = self._prepare(run), run.record.gaps or {}, run.gather(fingerprint(run.module))[0]
+        if "test" not in sources:
+            raise Skip("the test step fetches its own batches")
         same = math.isclose(known.get("weights") or math.nan, weights, rel_tol=1e-12)
         same = same and known["metric"] == self.evaluator.scale.name
         if known and not same and "dev" not in sources:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lightning_hacks.measure.sources import Source
 
-REPLAY_COST = 3  # training steps that one replayed batch costs a tiny model, whatever its size (benchmarks/verdicts.py)
+REPLAY_COST = 3  # training steps charged for each replayed batch, whatever its size; a tiny model's costs about two
 FEWEST = 500  # examples of each set in a look during the fit; an error rate is then within 4.5 points
 
 

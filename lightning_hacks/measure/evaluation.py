@@ -20,7 +20,7 @@ from lightning_hacks.measure.drift import STATISTICS
 from lightning_hacks.measure.nests import map_tensors
 from lightning_hacks.measure.reading import Outcome, Reading, from_pair, from_trace, read, sliced
 from lightning_hacks.measure.replay import Stage, enter_stage, replay, to_device
-from lightning_hacks.measure.sandbox import undisturbed
+from lightning_hacks.measure.sandbox import swap, undisturbed
 from lightning_hacks.measure.sources import Source
 from lightning_hacks.rules.intervals import Level, Scale
 from lightning_hacks.rules.slices import Score
@@ -71,12 +71,12 @@ class Evaluator:
 
         Every rank tries them, so that all come to the same end.
         """
-        sources = list(sources)
+        self.steps, sources = (), list(sources)
         with torch.inference_mode(False):
             batches = [source.first() for source in sources]
         with undisturbed(module, seed=0, all_ranks=True), torch.no_grad():
-            batches = [_arrived(module, batch, source) for batch, source in zip(batches, sources)]
             with _blaming(self.predict is not None, "predict"):
+                batches = [self._first_usable(module, *each)[0] for each in zip(batches, sources)]
                 steps, outcome = self._choose_steps(module, batches)
             self.classifies, size = outcome.classifies, sources[0].batch_size
             count = _count(batches[0], sources[0].plan(size, size)[0])
@@ -121,18 +121,21 @@ class Evaluator:
             enter_stage(stack, module, "val")
             return from_pair(self.predict(module, batch))
 
-    def _usable_outcome(self, module: Any, batch: Any) -> Outcome:
-        reason = "a batch gave no predictions and targets, or no loss"
-        for step in self.steps:
-            try:
-                outcome = self._outcome(module, batch, step)
-            except Skip as skip:
-                reason = str(skip)
-                continue
-            wanted = outcome.loss if self.metric is None else outcome.pair
-            if outcome.classifies if self.classifies else wanted is not None:
-                return outcome
-        raise Skip(reason)
+    def _first_usable(self, module: Any, batch: Any, source: Source) -> tuple[Any, Outcome]:
+        """The batch on the device, and its outcome. Some only get their labels from training's transfer hook."""
+        reasons = []
+        for stage in _STEPS[:2]:
+            arrived = _arrived(module, batch, source, stage)
+            for step in self.steps or _STEPS:
+                try:
+                    outcome = self._outcome(module, arrived, step)
+                except Skip as skip:
+                    reasons.append(str(skip))
+                    continue
+                wanted = outcome.loss if self.metric is None else outcome.pair
+                if not self.steps or (outcome.classifies if self.classifies else wanted is not None):
+                    return arrived, outcome
+        raise Skip(reasons[0] if reasons else "a batch gave no predictions and targets, or no loss")
 
     def batch_size(self, sources: Iterable[Source], most: int) -> int:
         """One size for all sets, since some losses depend on it: the first set's, cut to give enough blocks."""
@@ -150,7 +153,7 @@ class Evaluator:
 
     def _score(self, run: Run, source: Source, plan: list[Any], detail: bool) -> Score:
         replica, numbers, padding = _share(run, source, len(plan))
-        span = max(1, len(plan) // BLOCKS)
+        span = 1 if source.indices is None else max(1, len(plan) // BLOCKS)  # a stream may end before its plan
         meter = None if self.metric is None else metrics.Meter(self.metric, run.module.device, span)
         readings = []
         with source.batches([plan[number] for number in (*numbers, *[0] * padding)]) as batches:
@@ -182,9 +185,8 @@ class Evaluator:
     def _run(self, module: Any, batch: Any, source: Source, seed: int, featured: bool) -> tuple[Any, Outcome, Any]:
         """The batch on the device, what the model made of it, and its features if they are wanted."""
         with undisturbed(module, seed=seed, all_ranks=True), torch.no_grad(), ExitStack() as stack:
-            batch = _arrived(module, batch, source)
             found = stack.enter_context(features.last_input(module)) if featured else []
-            return batch, self._usable_outcome(module, batch), found
+            return *self._first_usable(module, batch, source), found
 
     def _read(self, batch: Any, outcome: Outcome, found: Any, number: int, planned: Any) -> Reading:
         count = _count(batch, planned)
@@ -194,10 +196,12 @@ class Evaluator:
         return replace(reading, slices=sliced(reading, self.slices, batch), features=rows, examples=examples)
 
 
-def _arrived(module: Any, batch: Any, source: Source) -> Any:
-    return (
-        map_tensors(batch, lambda _, each: each.to(module.device)) if source.transferred else to_device(module, batch)
-    )
+def _arrived(module: Any, batch: Any, source: Source, stage: Stage) -> Any:
+    if source.transferred:
+        return map_tensors(batch, lambda _, each: each.to(module.device))
+    with ExitStack() as stack:
+        swap(stack, module, training=stage == "train")
+        return to_device(module, batch, stage)
 
 
 def _count(batch: Any, planned: Any) -> int:

@@ -141,7 +141,7 @@ class Kept:
             self.full = self.size >= self.most or self.bytes >= KEPT_BYTES
 
     def source(self) -> Source:
-        loader = data.DataLoader(self.batches, None, collate_fn=copy.copy)  # type: ignore[arg-type]
+        loader: Any = data.DataLoader(self.batches, None, collate_fn=copy.copy)  # type: ignore[arg-type]
         batch_size = math.ceil(self.size / len(self.batches))
         return Source(loader, None, batch_size * len(self.batches), batch_size, transferred=True)
 

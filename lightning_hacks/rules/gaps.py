@@ -14,6 +14,7 @@ from lightning_hacks.rules.intervals import Level, Scale, difference, size_to_se
 # The chance of calling one gap that is not there. Each of the four has it once on the final weights, and the three that
 # can be seen during the fit have it once more, over all looks: 3.5% a run, which leaves room under 5% for skewed data.
 TAIL = 0.005
+REACH = 100  # a gap that needs over this many times the examples is under a tenth of its noise, and is let go
 LEVELS = ("human", "train", "train_dev", "dev", "test")
 
 AVOIDABLE_BIAS = Rule(
@@ -88,11 +89,15 @@ class Gaps:
         """The size of each gap that is known, by code."""
         return {code: gap["value"] for code, gap in self.details.items()}
 
+    def worth_settling(self, code: str) -> bool:
+        needed = self.details[code]["needed"]
+        return bool(needed) and all(more <= REACH * (self.levels[name].size or 0) for name, more in needed.items())
+
     @property
     def advice(self) -> str:
         if self.verdict:
             return RULES[self.verdict[0]].fix
-        if unsettled := [code for code, gap in self.details.items() if gap["needed"]]:
+        if unsettled := [code for code in self.details if self.worth_settling(code)]:
             code = max(unsettled, key=self.gaps.__getitem__)
             return f"Measure on more examples: {_more(self.details[code]['needed'])} would settle {code}."
         return "None of the measured gaps calls for a change."
@@ -158,7 +163,7 @@ def judge(levels: Mapping[str, Level], scale: Scale, tail: float = TAIL) -> Gaps
         gap = result.details[code]
         if gap["value"] >= half and gap["low"] > 0:
             result.verdict.append(code)
-        elif gap["value"] >= half and gap["needed"]:
+        elif gap["value"] >= half and result.worth_settling(code):
             result.skipped[code] = f"within noise; {_more(gap['needed'])} would settle it"
     return result
 

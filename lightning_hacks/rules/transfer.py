@@ -57,7 +57,8 @@ def _is_worse(before: Score, now: Score, sign: int, tail: float) -> bool:
     from scipy.special import ndtri
 
     if not np.array_equal(before.parts[:, 1], now.parts[:, 1]):
-        return difference(*(before.level, now.level)[::sign], tail)[0] > 0
+        lower, upper = (before.level, now.level)[::sign]
+        return difference(lower, upper, tail)[0] > 0
     changes = sign * (now.parts[:, 0] - before.parts[:, 0])
     correction = np.abs(changes[changes != 0]).min(initial=np.inf)  # for continuity: 1 when counting errors
     return bool(changes.sum() - correction > -ndtri(tail) * np.linalg.norm(changes))
