@@ -319,3 +319,20 @@ def test_wrong_arguments_are_refused_before_the_first_step(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(module, loaders(), SampleLogger(**options))
     assert torch.equal(module.net[1].weight, before)
+
+
+def test_a_list_of_images_is_shown_as_the_stack_that_the_model_makes():
+    class Model(Classifier):
+        def forward(self, images):
+            return self.net(torch.stack([F.pad(image, (0, 9 - image.shape[2])) for image in images]))
+
+    batches = DataLoader([([torch.rand(3, 6, 7), torch.rand(3, 6, 9)], torch.tensor([0, 1]))], batch_size=None)
+    views = look(Model(nn.Sequential(nn.Conv2d(3, 2, (6, 9)), nn.Flatten())), (batches, batches))
+    assert [pixels(cell).shape for cell in row(views["predictions"], "input")] == [(6, 9, 3)] * 2
+
+
+@pytest.mark.parametrize(("shape", "drawn"), [((17, 2), False), ((5, 4), False), ((1, 16, 16), True)])
+def test_key_points_and_boxes_are_numbers_and_a_depth_map_is_a_picture(shape, drawn):
+    module = with_loss(nn.Sequential(nn.Flatten(), nn.Linear(64, np.prod(shape)), nn.Unflatten(1, shape)), F.l1_loss)
+    views = look(module, loaders(digits()[0][:20], torch.randn(20, *shape)))
+    assert ("image" in row(views["predictions"], "final")[0], "fit" not in views) == (drawn, drawn)

@@ -17,7 +17,7 @@ MARGIN = 0.04  # of the range, left free at each end
 
 def number(value: Any) -> str:
     """Three significant digits, or all of a whole number, or a dash for a missing one."""
-    if not isinstance(value, int | float | np.number):
+    if not isinstance(value, int | float):
         return "\N{EN DASH}"
     if 1000 <= abs(value) < 1e7 or isinstance(value, int):
         return f"{value:,.0f}"
@@ -63,9 +63,9 @@ class Axis:
         """The places and labels of some round values."""
         if self.log:
             powers = range(math.floor(self.low), math.ceil(self.high) + 1, math.ceil((self.high - self.low) / 5))
-            values = [
-                factor * 10.0**power for power in powers for factor in ((1, 3) if self.high - self.low < 3 else (1,))
-            ]
+            decades = self.high - self.low
+            factors = (1, 2, 5) if decades < 2 else (1, 3) if decades < 3 else (1,)
+            values = [factor * 10.0**power for power in powers for factor in factors]
             labels = map(number, values)
         else:
             rough = (self.high - self.low) / (about + 1)

@@ -11,7 +11,7 @@ from lightning_hacks.rules.gaps import LEVELS, label
 from lightning_hacks.rules.intervals import Scale
 from lightning_hacks.rules.metric_names import is_loss
 
-WIDE = 50  # a curve whose values differ by more than this factor gets a log axis
+WIDE = 10  # a curve whose values differ by more than this factor gets a log axis
 CROWDED = 4  # percent of the width; flags nearer than this share one
 
 
@@ -41,7 +41,7 @@ def curves(record: Record, numbered: Sequence[tuple[int, Finding]]) -> list[dict
 def _chart(
     members: Mapping[str, Any], steps: list[Any], flags: list[tuple[int, Finding]], best: Mapping[str, Any]
 ) -> dict[str, Any]:
-    lines = []
+    lines: list[dict[str, Any]] = []
     for name, curve in members.items():
         tone = {"train": "tone0", "val": "tone1"}.get(curve.get("kind"), "tone2")
         line = {"style": "line", "tone": tone, "name": name, "x": curve["step"], "y": curve["value"]}

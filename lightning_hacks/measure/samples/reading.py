@@ -14,6 +14,8 @@ from lightning_hacks.measure.samples.forms import Form, Hints, Job, correlation,
 from lightning_hacks.measure.task import Task, infer_task
 from lightning_hacks.measure.trace import Trace
 
+FEW = 4  # values; a box has as many
+LONG = 100  # values; a set of key points has fewer, and a sound far more
 IGNORED = -1
 """The label of what the loss leaves out."""
 
@@ -76,7 +78,11 @@ def model_input(trace: Trace, hints: Hints) -> tuple[str, Tensor, str]:
     source = max(names, key=lambda name: batch[name].numel())
     given = batch[source]
     for entry in trace.entries:
-        if source in entry.sources and _is_plain(entry.tensor) and len(entry.tensor) == len(given):
+        if source not in entry.sources or not _is_plain(entry.tensor):
+            continue
+        if entry.op.startswith("conv") and len(entry.sources) > 1 and entry.tensor.ndim > given.ndim:
+            return source, entry.tensor, entry.op  # stacked from a list of images, as detectors do
+        if len(entry.tensor) == len(given):
             if entry.op.startswith(("conv", "embedding")) or entry.tensor.shape == given.shape:
                 return source, entry.tensor, entry.op
             flattened = entry.tensor.ndim == 2 and entry.tensor.numel() == given.numel()
@@ -96,7 +102,8 @@ def _labelled_task(trace: Trace, count: int) -> Task | None:
     except Skip:
         return None
     labels = task.labels()
-    paired = labels.ndim and labels.numel() and labels.numel() == task.predicted().numel()
+    scores = (task.classes or 1) if task.kind == "multiclass" else 1
+    paired = labels.ndim and labels.numel() and labels.numel() * scores == task.prediction.numel()
     return task if task.sources and paired and len(labels) % count == 0 else None
 
 
@@ -105,35 +112,40 @@ def _add_values(reading: Reading, task: Task, hints: Hints, like: Reading | None
     target = to_array(task.target.float())
     target = target if len(target) == count and target.ndim > 1 else target.reshape(count, -1)
     prediction = to_array(task.prediction).reshape(target.shape)
-    first = reading.samples[0].input
-    if like and like.target_form:
-        form = like.target_form
-    elif target.ndim == 2 and target[0].size == first.size and reading.form.kind == "image":
-        channels_last = reading.form.channels_last
-        form = Form("image", channels_last, first.shape if channels_last else (first.shape[2], *first.shape[:2]))
-    else:
-        form = guess_form(target, Hints(layout=hints.layout, image_shape=hints.image_shape))
-        if form.kind == "table" and reading.form.kind == "signal" and target[0].size > 4:  # a forecast
-            form = Form("signal")
-    reading.job = "reconstruction" if form.kind in ("image", "signal") else "regression"
-    if hints.task in ("reconstruction", "regression") and hints.task != reading.job:
-        reading.job = hints.task
-        form = Form("table") if hints.task == "regression" else Form("signal")
-    reading.target_form = form
+    reading.target_form = form = (like and like.target_form) or _target_form(reading, target, hints)
+    reading.job = "regression" if form.kind == "table" else "reconstruction"
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(np.square(prediction - target).reshape(count, -1).mean(1), nan=math.inf)
     for sample, *values in zip(reading.samples, form.arrange(target), form.arrange(prediction), errors.tolist()):
         sample.target, sample.prediction, sample.error = values
 
 
+def _target_form(reading: Reading, target: np.ndarray, hints: Hints) -> Form:
+    """A table for plain numbers, boxes and key points; an image or a signal for what is worth drawing."""
+    first, given = reading.samples[0].input, reading.form
+    if hints.task == "regression":
+        return Form("table")
+    if target.ndim == 2 and target[0].size == first.size and given.kind == "image":
+        shape = first.shape if given.channels_last else (first.shape[2], *first.shape[:2])
+        return Form("image", given.channels_last, shape)
+    form = guess_form(target, Hints(layout=hints.layout, image_shape=hints.image_shape))
+    sizes = form.arrange(target[:1]).shape[1:]
+    if hints.task == "reconstruction" or (given.kind == "signal" and target[0].size > FEW):  # as a forecast is
+        return Form("signal") if form.kind == "table" else form
+    if (form.kind == "image" and min(sizes[:2]) > FEW) or (form.kind == "signal" and sizes[1] >= LONG):
+        return form
+    return Form("table")
+
+
 def _add_labels(reading: Reading, task: Task, hints: Hints) -> None:
     count = len(reading.samples)
     target = to_array(task.labels().masked_fill(~task.counted(), IGNORED))
-    shape = target.shape if len(target) == count and target.ndim > 1 else (count, -1)
-    target, prediction = target.reshape(shape), to_array(task.predicted()).reshape(shape)
+    shape: tuple[int, ...] = target.shape if len(target) == count and target.ndim > 1 else (count, -1)
+    prediction: np.ndarray = to_array(task.predicted()).reshape(shape)
+    target = target.reshape(shape)
     reading.job, reading.classes = _job(reading, task, target, hints), task.classes or 0
     if reading.job == "segmentation":
-        target, prediction = (_masks(each, reading, task) for each in (target, prediction))
+        target, prediction = _masks(target, reading, task), _masks(prediction, reading, task)
         reading.classes = max(reading.classes, int(target.max()) + 1, int(prediction.max()) + 1)
     else:
         target, prediction = target.reshape(count, -1), prediction.reshape(count, -1)

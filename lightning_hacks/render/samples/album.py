@@ -13,7 +13,7 @@ from lightning_hacks.render.samples.cells import Cell, Cells, Painter, picture, 
 
 View = dict[str, Any]
 Row = dict[str, Any]
-ORDER = ("inputs", "generated", "predictions", "mistakes", "confusion", "fit", "audio")
+ORDER = ("inputs", "generated", "fit", "predictions", "mistakes", "confusion", "audio")
 FRAMES = 6  # looks that a view over time holds
 CLIPS = 2  # samples that can be listened to
 
@@ -58,7 +58,8 @@ class Album:
             self._input_rows.append(_row("target", cells.target, shown))
         if cells.inputs.is_visual:
             low, high = map(number, cells.inputs.extent)
-            self._input_notes.append(f"In {split} ({low} to {high}), {cells.inputs.scale()}.")
+            actual = "" if cells.inputs.extent == cells.inputs.span else f" values run from {low} to {high}, and"
+            self._input_notes.append(f"In {split},{actual} {cells.inputs.scale()}.")
         elif not self.hints.decode:
             self._input_notes.append("Pass decode= to SampleLogger to read the ids as text.")
         note = " ".join(["As they reach the first layer, after augmentation.", *self._input_notes])

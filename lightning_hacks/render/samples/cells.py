@@ -54,8 +54,8 @@ class Painter:
         if self.kind == "signal":
             part = f", for the first {LINES} of {self._channels} channels" if self._channels > LINES else ""
             return f"plots run from {low} to {high}{part}"
-        part = {1: "", 2: ", in the first of 2 channels", 3: ""}.get(self._channels)
-        part = f", in the first 3 of {self._channels} channels" if part is None else part
+        parts = {1: "", 2: ", in the first of 2 channels", 3: ""}
+        part = parts.get(self._channels, f", in the first 3 of {self._channels} channels")
         return f"black is {low} and white is {high}{part}"
 
 

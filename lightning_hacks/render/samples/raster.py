@@ -85,9 +85,11 @@ def _sheet(view: Mapping[str, Any]) -> _Canvas:
     rows, legend = view["rows"], view.get("legend") or []
     heights = [_height(row["cells"][0]) + GAP for row in rows]
     starts = range(0, max(len(row["cells"]) for row in rows), ACROSS)
-    canvas = _Canvas(PAD + (sum(heights) + PAD) * len(starts) + LINE * -(-len(legend) // 3), view["note"])
+    canvas = _Canvas(PAD + (sum(heights) + 2 * PAD) * len(starts) - PAD + LINE * -(-len(legend) // 3), view["note"])
     top = PAD
     for start in starts:
+        if start:
+            canvas.draw.line((PAD, top - PAD, WIDTH - PAD, top - PAD), TONES["faint"], 2)
         for row, height in zip(rows, heights):
             if cells := row["cells"][start : start + ACROSS]:
                 canvas.write(
@@ -96,9 +98,9 @@ def _sheet(view: Mapping[str, Any]) -> _Canvas:
             for index, cell in enumerate(cells):
                 _cell(canvas, cell, LABEL + GAP + index * (CELL + GAP), top, height - GAP)
             top += height
-        top += PAD
+        top += 2 * PAD
     for index, entry in enumerate(legend):
-        x, y = PAD + index % 3 * 226, top + index // 3 * LINE
+        x, y = PAD + index % 3 * 226, top - PAD + index // 3 * LINE
         canvas.draw.rectangle((x, y + 6, x + 16, y + 22), entry["colour"])
         canvas.write(entry["name"], x + 24, y, room=196)
     return canvas

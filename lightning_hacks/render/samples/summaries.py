@@ -51,7 +51,7 @@ def confusion(target: np.ndarray, prediction: np.ndarray, name: Callable[[int], 
 def _fit(target: np.ndarray, prediction: np.ndarray, among: str) -> dict[str, Any]:
     with np.errstate(all="ignore"):
         residual = target.astype(np.float64) - prediction
-        error, spread = np.sqrt(np.mean(residual**2)), target.std(dtype=np.float64)
+        error, spread = float(np.sqrt(np.mean(residual**2))), float(target.std(dtype=np.float64))
     note = f"The RMS error is {number(error)} among {among}; the targets' standard deviation is {number(spread)}."
     some = np.unique(np.linspace(0, len(target) - 1, DOTS).astype(int))
     target, prediction, residual = target[some], prediction[some], residual[some]
