@@ -23,7 +23,7 @@ NON_FINITE_PATIENCE = 3  # real runs came back from two non-finite checks in a r
 OPEN_HORIZON = 50  # with no budget, plan for as many checks again, and this many more: a short real run's length
 # Noise alone keeps setting records, so a plateau could be waited on for ever. It ends after this many checks, if they
 # are also two thirds of the run. With a budget the limit is longer than most real runs, and so leaves them to the fit.
-OPEN_PLATEAU, PLATEAU, PLATEAU_SHARE = 50, 300, 2 / 3
+OPEN_PLATEAU, PLATEAU, PLATEAU_SHARE = 100, 300, 2 / 3
 LR_DROP = 0.75  # a learning rate cut by a quarter or more between two checks has dropped, not decayed
 DROP_GRACE = 3  # checks that a new learning rate gets to show its effect
 
@@ -47,7 +47,8 @@ class StopRule:
             raise ValueError(f"budget must be a positive number of checks, or None for no limit, got {budget!r}")
         if not min(THRESHOLDS) <= risk <= max(THRESHOLDS):
             raise ValueError(f"risk must be from {min(THRESHOLDS)} to {max(THRESHOLDS)}, got {risk!r}")
-        self.mode, self.budget, self.min_delta = mode, budget, abs(min_delta)
+        self.mode, self.min_delta = mode, abs(min_delta)
+        self.budget: int | None = budget
         self.threshold = float(np.interp(math.log(risk), np.log(list(THRESHOLDS)), list(THRESHOLDS.values())))
         self.checks = 0
         self.reason: str | None = None

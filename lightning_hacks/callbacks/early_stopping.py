@@ -81,7 +81,8 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         self.restore_best, self.risk, self.warmup = restore_best, risk, warmup
         self.stop_on = [stop_on] if isinstance(stop_on, str) else list(stop_on)
         self._reasons: Any = stock.EarlyStoppingReason
-        self._fitting, self._stand_in_for = True, None
+        self._fitting = True
+        self._stand_in_for: str | None = None
         self._check_arguments(check_mode)
         super().__init__(dirpath)
 
@@ -136,7 +137,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         self._born_non_finite = (
             model_state.non_finite(run.module) if self.check_finite else []
         )  # such as a mask of -inf
-        if self._auto.origin is None:
+        if not self._auto.rule.checks:
             self._auto.origin = run.gather(allowance.spent(trainer) | {"epochs": trainer.current_epoch})[0]
         if (stop := self._seen["stop"]) and stop["settings"] == self._settings(trainer):
             trainer.should_stop = True  # resumed from the checkpoint of the stop itself
@@ -145,7 +146,8 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             self.stopped_epoch, self.stopping_reason = 0, self._reasons.NOT_STOPPED
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
-        self._auto.note(outputs)
+        if self.patience == "auto":
+            self._auto.note(outputs)
 
     def close_window(self, run: Run) -> None:
         """This comes before every checkpoint, so non-finite weights are never written over good ones."""

@@ -37,7 +37,7 @@ RANK_DUPLICATE = Rule(
 def judge_drift(sketches: Sequence[Mapping[str, np.ndarray]]) -> Verdict:
     """Compare each rank's sketch of each parameter: its root mean square, then some of its values."""
     names = [
-        name for name in sketches[0] if all(np.shape(each.get(name)) == sketches[0][name].shape for each in sketches)
+        name for name in sketches[0] if all(np.shape(each.get(name, 0)) == sketches[0][name].shape for each in sketches)
     ]
     tables = {name: np.array([each[name] for each in sketches]) for name in names}
     gaps = {name: _gaps(table) for name, table in tables.items() if np.isfinite(table).all()}
