@@ -296,6 +296,12 @@ def test_update_ratio(optimizer, words):
     assert words in finding(monitor(Program(mlp(), optimizer=optimizer)), "update-ratio").fix
 
 
+@pytest.mark.parametrize(("lr", "expected"), [(0.05, "fired"), (1e-3, "passed")])
+def test_large_pretrained_weights_do_not_hide_a_high_rate(lr, expected):
+    net = filled(mlp(64, 768, 768, 10, act=partial(nn.LayerNorm, 768)), partial(nn.init.normal_, std=0.12))
+    assert status(monitor(Program(net, optimizer=rate(lr)), steps=1), "update-ratio") == expected
+
+
 def test_a_linear_model_may_jump_to_its_solution():
     module = Program(mlp(8, 1), lambda net, batch: F.mse_loss(net(batch[0])[:, 0], batch[1]), rate(0.1, SGD))
     assert not alarms(monitor(module, table(scale=10)))

@@ -112,8 +112,8 @@ class Follower:
         layers = summed({name: each for name, each in norms.items() if each.default} or norms)
         names = sorted(layers, key=lambda name: order.get(name, len(order)))
         gradient, weight, update, default, size = np.array([layers[name] for name in names]).T
-        weight = np.maximum(weight, np.where(default, default, size))
-        return Step(self.name, count, lr, names, np.sqrt(gradient), np.sqrt(weight), np.sqrt(update))
+        floor = np.where(default, default, size)
+        return Step(self.name, count, lr, names, *np.sqrt([gradient, np.maximum(weight, floor), update, 4 * floor]))
 
 
 class StaleWatch:

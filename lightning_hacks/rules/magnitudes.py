@@ -65,6 +65,7 @@ HUGE = 1e4  # gradient over weights; a loss summed over a batch of images gives 
 LARGE, AMPLIFIED = 10, 30  # a smaller ratio counts if signals also grow this much through the layers
 SURGE = 1e3  # over the largest earlier gradient norm
 REWRITE = 0.7  # of a layer in one step. Adam's first step, its largest, gives 0.4 at a rate of 0.01 and a width of 512
+OVERWRITE, FRESH = 0.25, 2  # pretrained weights are large: less of them counts if it is twice a default initialisation
 RESTLESS = 0.1  # of a layer in each step, once the start is over
 CRAWL, TRAVEL = 3e-5, 0.1  # the largest update ratio, and that times all planned steps; Adam at 1e-5 gives 3e-4
 SETTLED = 16  # steps, by which Adam's large first updates are over
@@ -95,6 +96,8 @@ class Step:
     weight: np.ndarray
     """Norms. A weight's is raised to that of half a default initialisation, so that starting at zero is no fault."""
     update: np.ndarray
+    default: np.ndarray
+    """The norm of a default initialisation."""
 
     @property
     def ratios(self) -> np.ndarray:
@@ -179,7 +182,8 @@ def exploding_gradient(step: Step, earlier: list[Step], growth: float, batch_nor
 def large_updates(step: Step, earlier: list[Step]) -> Verdict:
     """A lone linear layer may rightly jump to its solution, so one step counts only against several layers."""
     typical, layer = _typical(step)
-    once = typical > REWRITE and np.count_nonzero(step.update) > 1
+    drowned = typical > OVERWRITE and np.median(step.update / step.default) > FRESH
+    once = (typical > REWRITE or drowned) and np.count_nonzero(step.update) > 1
     still = bool(earlier) and earlier[-1].count >= SETTLED and min(typical, _typical(earlier[-1])[0]) > RESTLESS
     if not (once or still):
         return UPDATE_RATIO.passed()
