@@ -201,7 +201,7 @@ class BadStepGuard(Observer):
         skip.severity = "error" if self._streak >= self.max_skips else skip.severity
         run.report(skip)
         if self._streak >= self.max_skips:
-            Recorder.of(run.trainer)._together()
+            Recorder.of(run.trainer).together()
             raise FindingError(f"bad-step: the run failed with max_skips={self.max_skips}. {skip.message} {skip.fix}")
 
     def _save_batches(self, run: Run, skip: Finding) -> str:

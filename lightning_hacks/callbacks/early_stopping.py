@@ -257,7 +257,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         if self.check_finite and not current.isfinite():
             culprits = [value is not None and not math.isfinite(value) for value in values]
             self._report_failure(run, f"{self.monitor} is {float(current)}", culprits)
-            Recorder.of(trainer)._together()
+            Recorder.of(trainer).together()
             self._fail(run)
         self._note_best(run, float(current))
         if (verdict := self._judge(trainer, current, spent[0])) and self._may_stop(trainer):

@@ -57,7 +57,7 @@ class Recorder(Callback):
         self.run.stage, self.run.batches, self._training = "train", 0, True
         # Lightning calls no hook for a checkpoint of weights alone, so those moments have to be foreseen.
         self._silent_savers = [cb for cb in trainer.checkpoint_callbacks if getattr(cb, "save_weights_only", False)]
-        self._together("begin")
+        self.together("begin")
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         run = self.run
@@ -74,18 +74,18 @@ class Recorder(Callback):
         self._call("after_batch", outputs, batch)
         self._unjudged = True
         if self.run.probing or not self.run.batches % WINDOW or (self._silent_savers and self._saves_now(trainer)):
-            self._together()
+            self.together()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._silent_savers and self._unjudged:
-            self._together()
+            self.together()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._together()
+        self.together()
         self._training = False
         for observer in self._listeners["restore"]:
             observer.restore(self.run)
-        self._together("finish")
+        self.together("finish")
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._open()
@@ -100,7 +100,7 @@ class Recorder(Callback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            self._together("after_eval")
+            self.together("after_eval")
         self.run.stage, self.run.dataloader_idx = "train", 0
 
     on_test_start = on_validation_start
@@ -117,13 +117,13 @@ class Recorder(Callback):
             self.run.alone, self._training = True, False
             self.run.release()
             self.run.record.sections["crash"] = f"{type(exception).__name__}: {exception}"
-            self._together()
+            self.together()
             self._close()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Judge first, so that a stop comes before the file is written. Lightning took the states too early for that."""
         if self._training and self._unjudged:
-            self._together()
+            self.together()
             states = {each.state_key: each.state_dict() for each in (*self.observers, self)}
             checkpoint["callbacks"].update({key: state for key, state in states.items() if state})
 
@@ -169,7 +169,7 @@ class Recorder(Callback):
             self._listeners[hook] = [each for each in self._listeners[hook] if each is not observer]
         self.run.absorb(error, observer.rules)
 
-    def _together(self, *hooks: str) -> None:
+    def together(self, *hooks: str) -> None:
         """A point that all ranks reach: close the window, run `hooks`, share the verdicts and act on them."""
         run = self.run
         if self._unjudged:
