@@ -13,6 +13,7 @@ from lightning_hacks.measure.trace import Trace
 from lightning_hacks.record import Record
 from lightning_hacks.render import loggers
 
+WINDOW = 128  # batches; with a few host reads and collectives a window, both stay under 0.05 a step
 STRICT = "LIGHTNING_HACKS_STRICT"
 """With this environment variable set to 1, an exception inside a check is raised instead of recorded."""
 

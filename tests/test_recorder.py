@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_hacks import FindingError, Hacks, LossMonitor, load_report
 from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.callbacks.recorder import Recorder
 from lightning_hacks.rules import catalog
 from tests.helpers import Classifier, alarms, digits, fit, loaders, make_trainer, record_of, status
 
@@ -145,7 +146,9 @@ def test_a_misspelling_is_refused_with_the_nearest_name(options, nearest):
 
 def test_a_member_that_the_user_added_is_not_added_again():
     own = LossMonitor()
-    assert [each for each in short_fit(Hacks(), own).callbacks if isinstance(each, LossMonitor)] == [own]
+    assert [
+        each for each in Recorder.of(short_fit(Hacks(), own, Hacks())).observers if isinstance(each, LossMonitor)
+    ] == [own]
 
 
 def test_the_terminal_shows_the_cause_first_and_closes_with_a_summary(capsys):

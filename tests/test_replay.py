@@ -87,7 +87,7 @@ def test_a_metric_whose_state_was_made_in_inference_mode_can_be_replayed():
     module = Restless()
     with torch.inference_mode():
         module.accuracy.reset()
-        assert replay(module, batch(), "val").loss > 0
+        assert replay(module, batch(), "val", step="train").loss > 0
     assert module.accuracy.tp.sum() == 0
 
 

@@ -111,6 +111,9 @@ class DataAudit(Observer):
                 self._follow(run)
             train.collecting = not train.sample.full and run.batch_idx + 1 < batches
 
+    def is_resting(self, run: Run) -> bool:
+        return self._epoch is None
+
     def before_eval_batch(self, run: Run) -> None:
         val = self._val
         listening = val.shelf.overflowed and (self._lopsided or self._unrelated)

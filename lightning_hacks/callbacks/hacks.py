@@ -11,6 +11,7 @@ from lightning_hacks.callbacks.loss_monitor import LossMonitor
 from lightning_hacks.callbacks.model_probe import ModelProbe
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.callbacks.rank_check import RankCheck
+from lightning_hacks.callbacks.recorder import Recorder
 from lightning_hacks.callbacks.sample_logger import SampleLogger
 from lightning_hacks.findings import SEVERITIES, Finding, FindingError, unknown
 from lightning_hacks.rules import catalog
@@ -40,13 +41,13 @@ class Hacks(Observer):
         _require(self.fail_on, "code or severity in fail_on", [*catalog(), *SEVERITIES])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Lightning is iterating over `trainer.callbacks`, so members put right after this one are set up next."""
-        missing = [kind() for kind in MEMBERS if not any(isinstance(each, kind) for each in trainer.callbacks)]
-        for member in missing:
-            member.quiet = True
-        after = trainer.callbacks.index(self) + 1
-        trainer.callbacks[after:after] = missing
         super().setup(trainer, pl_module, stage)
+        recorder = Recorder.of(trainer)
+        for kind in MEMBERS:
+            if not any(isinstance(each, kind) for each in (*trainer.callbacks, *recorder.members)):
+                recorder.members.append(member := kind())
+                member.quiet = True
+                member.setup(trainer, pl_module, stage)
 
     def screen(self, finding: Finding) -> bool:
         name = f"{finding.code}:{finding.subject}"

@@ -19,7 +19,7 @@ from lightning_hacks.measure.weights import Norms, groups, summed
 from lightning_hacks.rules import magnitudes, training
 from lightning_hacks.rules.magnitudes import DEAD_UNITS, EXPLODING_GRADIENT, UPDATE_RATIO, VANISHING_GRADIENT, Step
 from lightning_hacks.rules.training import IDLE_STEPS, NO_GRADIENT, NOT_OPTIMIZED, STALE_GRADIENT
-from lightning_hacks.run import Run
+from lightning_hacks.run import WINDOW, Run
 
 OVERDUE = 64  # batches without a step; gradients are rarely accumulated by hand over more
 LONG_RUN = 10_000  # steps, assumed of a run with no planned end
@@ -92,6 +92,9 @@ class LayerMonitor(Observer):
             follower.after_step()
             if follower.count < IDLE_STEPS:
                 self._wanted[id(follower.optimizer)] = follower
+
+    def is_resting(self, run: Run) -> bool:
+        return not self._wanted and not self.every_n_steps % WINDOW
 
     def close_window(self, run: Run) -> None:
         for follower in self._followers.values():

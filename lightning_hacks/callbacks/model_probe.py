@@ -15,10 +15,9 @@ from lightning_hacks.rules import wiring as wiring_rules
 from lightning_hacks.rules.loss_inputs import INITIAL_LOSS, LOGIT_MISMATCH, LOSS_BROADCAST
 from lightning_hacks.rules.sequences import CAUSAL_LEAK, LABEL_SHIFT
 from lightning_hacks.rules.wiring import BATCH_MIXING, DEGENERATE_NORM, EVAL_MODE, LINEAR_STACK
-from lightning_hacks.run import Run
+from lightning_hacks.run import WINDOW, Run
 
 LAST_TRY = 16  # batches; by then lazy layers exist and a layer that started at zero has moved
-MODE_CHECKS = 128  # batches between looks at the modes, beside the probes and the start of each epoch
 
 
 class ModelProbe(Observer):
@@ -41,7 +40,7 @@ class ModelProbe(Observer):
         self._stages_seen: set[str] = set()
 
     def before_batch(self, run: Run) -> None:
-        if run.probing or not run.batch_idx or not run.batches % MODE_CHECKS:
+        if run.probing or not run.batch_idx or not run.batches % WINDOW:
             with run.attempt(EVAL_MODE):
                 self._check_modes(run)
             if run.probing and run.batches <= LAST_TRY and (self._undecided or not self._traced):
@@ -50,6 +49,9 @@ class ModelProbe(Observer):
                 if not self._traced:
                     self._traced = True
                     _check_trace(run)
+
+    def is_resting(self, run: Run) -> bool:
+        return True
 
     def before_eval_batch(self, run: Run) -> None:
         if run.stage in self._stages_seen:

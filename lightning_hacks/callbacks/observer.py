@@ -74,6 +74,10 @@ class Observer(Callback):
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
         """After every training step. Unless `run.probing`, this must be nearly free."""
 
+    def is_resting(self, run: Run) -> bool:
+        """Whether the three hooks above may be left out until the next probe, 128th batch or start of an epoch."""
+        return False
+
     def close_window(self, run: Run) -> None:
         """Bring values to the host and judge: after a probe, every 128 batches, before a checkpoint, after a crash."""
 

@@ -44,6 +44,9 @@ class RankCheck(Observer):
             with run.attempt(RANK_DUPLICATE):
                 self._digests.append(_digest(run.batch))
 
+    def is_resting(self, run: Run) -> bool:
+        return True
+
     def close_window(self, run: Run) -> None:
         if self._has_peers and not run.alone and (run.probing or not run.batches % DRIFT_EVERY):
             self._compare(run, batches_too=run.batches >= 2 ** (BATCHES - 1))

@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +11,10 @@ from lightning_hacks.callbacks.observer import Callback, Observer
 from lightning_hacks.findings import Check, Finding, Skip, Verdict
 from lightning_hacks.publisher import Publisher
 from lightning_hacks.record import Record
-from lightning_hacks.run import Run
+from lightning_hacks.run import WINDOW, Run
 
-WINDOW = 128  # batches; with a few host reads and collectives a window, both stay under 0.05 a step
 _HOOKS = [name for name, member in vars(Observer).items() if callable(member)]
+_STEP_HOOKS = ("before_batch", "before_optimizer_step", "after_batch")
 _LAST_PLACE = (sys.maxsize, 0)
 
 
@@ -24,8 +25,11 @@ class Recorder(Callback):
         self.run = Run(trainer)
         self.publisher = Publisher(self.run)
         self.observers: list[Observer] = []
+        self.members: list[Observer] = []
+        """The observers that `Hacks` added. Lightning does not know of them: it would poll each seven times a step."""
         self._listeners: dict[str, list[Observer]] = {}
-        self._training = self._unjudged = False
+        self._awake: dict[str, list[Observer]] = {}
+        self._training = self._unjudged = self._marked = False
         self._silent_savers: list[Any] = []
 
     @classmethod
@@ -45,7 +49,7 @@ class Recorder(Callback):
             self.observers.append(observer)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.observers = [each for each in self.observers if each in trainer.callbacks]
+        self.observers = [each for each in self.observers if each in (*trainer.callbacks, *self.members)]
         self.publisher.prepare(self.observers, fitting=stage == "fit")
         self.run.alone = False
 
@@ -64,10 +68,13 @@ class Recorder(Callback):
         run.batches = count = run.batches + 1
         run.probing = not count & (count - 1)
         run.batch, run.batch_idx = batch, batch_idx
+        self._marked = run.probing or not count % WINDOW or not batch_idx
+        if self._marked:
+            self._wake(everyone=True)
         self._call("before_batch")
         run.release()
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+    def _before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._call("before_optimizer_step", optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -75,6 +82,8 @@ class Recorder(Callback):
         self._unjudged = True
         if self.run.probing or not self.run.batches % WINDOW or (self._silent_savers and self._saves_now(trainer)):
             self.together()
+        if self._marked:
+            self._wake(everyone=False)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._silent_savers and self._unjudged:
@@ -113,6 +122,8 @@ class Recorder(Callback):
             self._close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        for member in self.members:
+            member.on_exception(trainer, pl_module, exception)
         if self.publisher.is_open:
             self.run.alone, self._training = True, False
             self.run.release()
@@ -124,8 +135,9 @@ class Recorder(Callback):
         """Judge first, so that a stop comes before the file is written. Lightning took the states too early for that."""
         if self._training and self._unjudged:
             self.together()
-            states = {each.state_key: each.state_dict() for each in (*self.observers, self)}
-            checkpoint["callbacks"].update({key: state for key, state in states.items() if state})
+            checkpoint["callbacks"].update(
+                _states([self, *(each for each in self.observers if each not in self.members)])
+            )
 
     @property
     def state_key(self) -> str:
@@ -133,10 +145,14 @@ class Recorder(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """The sections stay out: they can hold samples, and checkpoints get shared."""
-        return {"folder": self.run.folder, "record": replace(self.run.record, sections={}).to_dict()}
+        record = replace(self.run.record, sections={}).to_dict()
+        return {"folder": self.run.folder, "record": record, "members": _states(self.members)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.publisher.resume(state_dict["folder"], Record.from_dict(state_dict["record"]))
+        for member in self.members:
+            if state := state_dict["members"].get(member.state_key):
+                member.load_state_dict(state)
 
     def _open(self) -> None:
         if not self.publisher.is_open:
@@ -144,7 +160,16 @@ class Recorder(Callback):
                 hook: [each for each in self.observers if getattr(type(each), hook) is not getattr(Observer, hook)]
                 for hook in _HOOKS
             }
+            self._wake(everyone=True)
             self.publisher.open()
+
+    def _wake(self, *, everyone: bool) -> None:
+        """Choose who hears of the next steps. On a tiny model even a hook that returns at once can be measured."""
+        self._awake = self._listeners | {
+            hook: [each for each in self._listeners[hook] if everyone or not each.is_resting(self.run)]
+            for hook in _STEP_HOOKS
+        }
+        self.on_before_optimizer_step = self._before_optimizer_step if self._awake["before_optimizer_step"] else None
 
     def _close(self) -> None:
         decided = {check.code for check in self.run.record.checks}
@@ -158,7 +183,7 @@ class Recorder(Callback):
         return any(every and trainer.global_step % every == 0 for every in intervals)
 
     def _call(self, hook: str, *args: Any) -> None:
-        for observer in self._listeners[hook]:
+        for observer in self._awake[hook]:
             try:
                 getattr(observer, hook)(self.run, *args)
             except Exception as error:
@@ -167,6 +192,7 @@ class Recorder(Callback):
     def _absorb(self, error: Exception, observer: Observer, hook: str) -> None:
         if not isinstance(error, Skip):
             self._listeners[hook] = [each for each in self._listeners[hook] if each is not observer]
+            self._wake(everyone=True)
         self.run.absorb(error, observer.rules)
 
     def together(self, *hooks: str) -> None:
@@ -214,3 +240,7 @@ class Recorder(Callback):
         if isinstance(verdict, Finding) and not all(each.screen(verdict) for each in self._listeners["screen"]):
             return Check(verdict.code, "skipped", "ignored", voided=True)
         return verdict
+
+
+def _states(callbacks: Iterable[Callback]) -> dict[str, Any]:
+    return {each.state_key: state for each in callbacks if (state := each.state_dict())}

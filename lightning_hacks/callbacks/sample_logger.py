@@ -104,6 +104,9 @@ class SampleLogger(Observer):
             with self._excused(run):
                 self._fixed.offer(run.batch, run.batches - 1)
 
+    def is_resting(self, run: Run) -> bool:
+        return run.batches >= MOST_BATCHES
+
     def close_window(self, run: Run) -> None:
         """Without validation the looks are at training data, where only pictures and text are worth following."""
         worthwhile = self.generate or self._has_pictures

@@ -59,13 +59,14 @@ def show_findings(record: Record, news: Sequence[Finding]) -> None:
 
 def summary(record: Record) -> RenderableType:
     """What fired, how many checks passed, what was skipped and why, and the verdicts of the other callbacks."""
-    statuses = [check.status for check in record.checks]
+    loud = {finding.code for finding in record.findings if finding.severity != "info"}
+    statuses = [each.status for each in record.checks if each.status != "fired" or each.code in loud]
     tally = ", ".join(f"{statuses.count(status)} {status}" for status in ("fired", "passed", "skipped"))
     lines: list[RenderableType] = []
     for cause, effects in record.causes():
         if cause.severity != "info":
-            loud = [each for each in effects if each.severity != "info"]
-            lines.append(_heading(cause) + text(f"  (explains {_names(loud)})" if loud else "", "dim"))
+            effects = [each for each in effects if each.severity != "info"]
+            lines.append(_heading(cause) + text(f"  (explains {_names(effects)})" if effects else "", "dim"))
     if notes := [finding for finding in record.findings if finding.severity == "info"]:
         lines.append(text(f"noted: {', '.join(dict.fromkeys(note.code for note in notes))}", "dim"))
     skipped = defaultdict(list)
