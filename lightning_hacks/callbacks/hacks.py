@@ -45,9 +45,10 @@ class Hacks(Observer):
         recorder = Recorder.of(trainer)
         for kind in MEMBERS:
             if not any(isinstance(each, kind) for each in (*trainer.callbacks, *recorder.members)):
-                recorder.members.append(member := kind())
-                member.quiet = True
-                member.setup(trainer, pl_module, stage)
+                recorder.members.append(kind())
+        for member in recorder.members:
+            member.quiet = True
+            member.setup(trainer, pl_module, stage)
 
     def screen(self, finding: Finding) -> bool:
         name = f"{finding.code}:{finding.subject}"

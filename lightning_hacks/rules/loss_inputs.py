@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from lightning_hacks.findings import Finding, Rule, Verdict
+from lightning_hacks.rules.symptoms import STALLED
 
 LOGIT_MISMATCH = Rule(
     code="logit-mismatch",
@@ -12,7 +13,7 @@ LOGIT_MISMATCH = Rule(
     why="Squashed twice, predictions cannot get confident and the loss stalls. Not normalised, it falls without limit.",
     fix="Give the loss the last layer's raw output, and apply softmax or sigmoid only to read predictions.",
     caveat="Scores may be bounded by a sigmoid on purpose.",
-    explains=("initial-loss", "negative-loss", "divergence", "exploding-gradient", "at-chance", "plateau"),
+    explains=("initial-loss", "negative-loss", "divergence", "exploding-gradient", *STALLED),
 )
 
 LOSS_BROADCAST = Rule(
@@ -22,7 +23,7 @@ LOSS_BROADCAST = Rule(
     why="Every prediction is compared with every target, so the best that the model can do is to predict their mean.",
     fix="Give both the same shape, with squeeze(-1) on one or unsqueeze(-1) on the other.",
     caveat="A pairwise loss may broadcast on purpose.",
-    explains=("initial-loss", "at-chance", "plateau"),
+    explains=("initial-loss", *STALLED),
 )
 
 INITIAL_LOSS = Rule(

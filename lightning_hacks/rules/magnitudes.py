@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_hacks.findings import Rule, Verdict
-
-_STUCK = ("at-chance", "plateau")
-_UNSTABLE = ("oscillation", "loss-spike", "divergence")
+from lightning_hacks.rules.symptoms import STALLED, UNSTABLE
 
 DEAD_UNITS = Rule(
     code="dead-units",
@@ -19,7 +17,7 @@ DEAD_UNITS = Rule(
     fix="Check the layer's initial bias and the scale of its input. If the units died during training, lower the "
     "learning rate or use LeakyReLU or GELU.",
     caveat="A very sparse code may use most of its units only on samples that were not seen.",
-    explains=("no-gradient", "vanishing-gradient", *_STUCK),
+    explains=("no-gradient", "vanishing-gradient", *STALLED),
 )
 
 VANISHING_GRADIENT = Rule(
@@ -29,7 +27,7 @@ VANISHING_GRADIENT = Rule(
     why="The early layers learn far more slowly than the late ones, or not at all.",
     fix="Use ReLU or GELU with He initialisation, and add normalisation layers or residual connections.",
     caveat="Adam rescales small gradients, and may get such a model to train in the end.",
-    explains=_STUCK,
+    explains=STALLED,
 )
 
 EXPLODING_GRADIENT = Rule(
@@ -40,7 +38,7 @@ EXPLODING_GRADIENT = Rule(
     fix="Add normalisation layers or scale down the initial weights, standardise inputs and targets, and set "
     "gradient_clip_val.",
     caveat="A loss that sums over very many values has large gradients, which Adam does not mind.",
-    explains=("initial-loss", *_UNSTABLE, *_STUCK),
+    explains=("initial-loss", *UNSTABLE, *STALLED),
 )
 
 UPDATE_RATIO = Rule(
@@ -50,7 +48,7 @@ UPDATE_RATIO = Rule(
     why="A step should change a layer by about 0.1% to 1%. Far more undoes its learning; far less learns nothing.",
     fix="Change the learning rate.",
     caveat="Fine-tuning may be meant to barely move the weights.",
-    explains=("dead-units", "exploding-gradient", "vanishing-gradient", "no-gradient", *_UNSTABLE, *_STUCK),
+    explains=("dead-units", "exploding-gradient", "vanishing-gradient", "no-gradient", *UNSTABLE, *STALLED),
 )
 
 DEAD = 0.8  # of a layer's ReLUs. Healthy plain MLPs reach half, and a decoder of few distinct codes 0.7

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from lightning_hacks.findings import Rule, Verdict
+from lightning_hacks.rules.symptoms import STALLED
 
 CAUSAL_LEAK = Rule(
     code="causal-leak",
@@ -22,7 +23,7 @@ LABEL_SHIFT = Rule(
     why="The model learns to copy its input, to skip a token or to predict padding, and the loss hides it.",
     fix="Shift the labels exactly once. Hugging Face's causal models do it themselves: give them labels=input_ids.",
     caveat="A head may be meant to predict two tokens ahead.",
-    explains=("too-easy", "plateau", "at-chance", "class-imbalance"),
+    explains=("too-easy", *STALLED, "class-imbalance"),
 )
 
 PADDING = 0.05  # of the counted labels; above what one closing token a sequence or a chance repeat explains

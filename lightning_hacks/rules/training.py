@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from lightning_hacks.findings import Finding, Rule, Verdict
-
-_STUCK = ("at-chance", "plateau")
+from lightning_hacks.rules.symptoms import STALLED, UNSTABLE
 
 NO_GRADIENT = Rule(
     code="no-gradient",
@@ -15,7 +14,7 @@ NO_GRADIENT = Rule(
     fix="Remove the detach(), no_grad, .data or argmax between it and the loss. If it should not learn, freeze it with "
     "requires_grad_(False).",
     caveat="A layer may join the loss later in the run. The finding is then marked as resolved.",
-    explains=("vanishing-gradient", "update-ratio", *_STUCK),
+    explains=("vanishing-gradient", *STALLED),
 )
 
 NOT_OPTIMIZED = Rule(
@@ -26,7 +25,7 @@ NOT_OPTIMIZED = Rule(
     fix="Give them to the optimizer, with add_param_group if they are unfrozen later. If they should not learn, freeze "
     "them with requires_grad_(False), which also saves their gradients.",
     caveat="Weights may be left out on purpose without being frozen, and an optimizer may be meant to start late.",
-    explains=("stale-gradient", "update-ratio", *_STUCK),
+    explains=("stale-gradient", "update-ratio", *STALLED),
 )
 
 STALE_GRADIENT = Rule(
@@ -36,7 +35,7 @@ STALE_GRADIENT = Rule(
     why="Each step applies the sum of all earlier gradients, like a momentum that never decays.",
     fix="Call zero_grad() on this optimizer once after each step, before the next backward pass.",
     caveat="A hand-written method may keep gradients across steps on purpose.",
-    explains=("exploding-gradient", "update-ratio", "dead-units", "oscillation", "loss-spike", "divergence", *_STUCK),
+    explains=("exploding-gradient", "update-ratio", "dead-units", *UNSTABLE, *STALLED),
 )
 
 CUT_STEPS = 2  # a graph that is cut on two steps running is cut in the code

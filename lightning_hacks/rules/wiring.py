@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from lightning_hacks.findings import Rule, Verdict
-
-_STUCK = ("at-chance", "plateau")
+from lightning_hacks.rules.symptoms import STALLED
 
 BATCH_MIXING = Rule(
     code="batch-mixing",
@@ -14,7 +13,7 @@ BATCH_MIXING = Rule(
     fix="Swap axes with transpose or permute, never view or reshape. Check batch_first, and the dim of each softmax, "
     "mean and normalisation.",
     caveat="Some models compare samples on purpose inside the network, such as a minibatch discriminator.",
-    explains=_STUCK,
+    explains=STALLED,
 )
 
 DEGENERATE_NORM = Rule(
@@ -24,7 +23,7 @@ DEGENERATE_NORM = Rule(
     why="One value normalises to 0 and two to -1 and 1, so the sizes are lost and almost no gradient passes.",
     fix="Remove this layer, or normalise over a wider axis.",
     caveat="A layer may be meant to keep only the order of its two inputs.",
-    explains=("no-gradient", "vanishing-gradient", "dead-units", "update-ratio", "oscillation", "loss-spike", *_STUCK),
+    explains=("no-gradient", "vanishing-gradient", "dead-units", "update-ratio", "oscillation", "loss-spike", *STALLED),
 )
 
 LINEAR_STACK = Rule(
@@ -34,7 +33,7 @@ LINEAR_STACK = Rule(
     why="Together they compute what one linear layer can, so the extra weights add nothing.",
     fix="Put an activation between them, and check that its result is assigned and used.",
     caveat="A low-rank pair is left alone, but other factorisations can be deliberate too.",
-    explains=_STUCK,
+    explains=STALLED,
 )
 
 EVAL_MODE = Rule(

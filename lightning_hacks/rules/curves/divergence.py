@@ -9,6 +9,7 @@ from lightning_hacks.rules.curves import stats
 from lightning_hacks.rules.curves.context import Context, Episode
 from lightning_hacks.rules.curves.schedule import was_restarted
 from lightning_hacks.rules.curves.summary import FIRST, LAST, MEAN, RATE, VALUE, Curve
+from lightning_hacks.rules.symptoms import STALLED
 
 DIVERGENCE = Rule(
     code="divergence",
@@ -18,7 +19,7 @@ DIVERGENCE = Rule(
     fix="Go back to a checkpoint from before the rise, and lower the learning rate, lengthen the warm-up or clip "
     "gradients.",
     caveat="A curriculum, or a loss term whose weight is ramped up, raises the loss on purpose.",
-    explains=("loss-spike", "plateau", "at-chance"),
+    explains=("loss-spike", *STALLED),
 )
 
 MIN_POINTS = 16  # a blow-up in the first few steps often settles by itself

@@ -19,7 +19,7 @@ AT_CHANCE = Rule(
     fix="Run overfit_check on one batch. If that fails, look at the wiring and the learning rate. If it passes, check "
     "that each label belongs to its input.",
     caveat="Some tasks sit at chance for long before they take off, and in some the signal is below 2% of the loss.",
-    explains=("plateau",),
+    explains=("plateau", "avoidable-bias"),
 )
 
 PLATEAU = Rule(

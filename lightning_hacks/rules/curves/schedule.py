@@ -5,6 +5,7 @@ import numpy as np
 from lightning_hacks.findings import Finding, Rule
 from lightning_hacks.rules.curves.context import Context
 from lightning_hacks.rules.curves.summary import FIRST, RATE, Curve
+from lightning_hacks.rules.symptoms import STALLED
 
 SCHEDULE = Rule(
     code="schedule",
@@ -15,7 +16,7 @@ SCHEDULE = Rule(
     fix="Set 'interval' in the lr_scheduler dict of configure_optimizers to the unit that the schedule counts in: "
     "'step' or 'epoch' (the default).",
     caveat="A learning-rate range test rises throughout on purpose, and ReduceLROnPlateau may go down to nothing.",
-    explains=("plateau", "at-chance", "divergence"),
+    explains=(*STALLED, "divergence"),
 )
 
 PER_STEP = "If the schedule counts epochs, set 'interval': 'epoch' in the lr_scheduler dict of configure_optimizers."

@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_hacks.findings import Finding, Rule
 from lightning_hacks.rules.curves.summary import STEP, VALUE, batch_of, place
+from lightning_hacks.rules.symptoms import STALLED
 
 NON_FINITE = Rule(
     code="non-finite",
@@ -15,7 +16,7 @@ NON_FINITE = Rule(
     fix="Go back to a checkpoint from before that step. If the loss rose first, lower the learning rate or clip "
     "gradients. If not, look for a log, square root or division at zero, and for a batch with no valid target.",
     caveat="A gradient scaler or BadStepGuard may skip the step, and the weights then survive.",
-    explains=("divergence", "loss-spike", "oscillation", "plateau", "at-chance"),
+    explains=("divergence", "loss-spike", "oscillation", *STALLED),
 )
 
 NEGATIVE_LOSS = Rule(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_hacks.findings import Finding, Rule, Verdict
-from lightning_hacks.rules.data import STALLED, STRAINED, UNSTABLE
+from lightning_hacks.rules.symptoms import STALLED, STRAINED, UNSTABLE
 
 INPUT_RANGE = Rule(
     code="input-range",

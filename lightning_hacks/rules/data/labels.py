@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from lightning_hacks.findings import Rule, Verdict
-from lightning_hacks.rules.data import STALLED
+from lightning_hacks.rules.symptoms import STALLED
 
 CLASS_IMBALANCE = Rule(
     code="class-imbalance",

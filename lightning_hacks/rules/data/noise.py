@@ -6,8 +6,8 @@ from statistics import NormalDist
 import numpy as np
 
 from lightning_hacks.findings import Finding, Rule
-from lightning_hacks.rules.data import STALLED
 from lightning_hacks.rules.data.rows import Part, Rows, ranks, some_columns, spaced, squared_distances, standardised
+from lightning_hacks.rules.symptoms import STALLED
 
 LABEL_NOISE = Rule(
     code="label-noise",

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_hacks.findings import Finding, Rule
-from lightning_hacks.rules.data import STALLED, STRAINED, UNSTABLE
+from lightning_hacks.rules.symptoms import STALLED, STRAINED, UNSTABLE
 
 INPUT_NON_FINITE = Rule(
     code="input-non-finite",

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from lightning_hacks.findings import Finding, Rule, Verdict
-from lightning_hacks.rules.data import STALLED, STRAINED
 from lightning_hacks.rules.data.rows import CONTINUOUS, Rows, some_columns, standardised
+from lightning_hacks.rules.symptoms import STALLED, STRAINED
 
 _MISREAD = ("input-constant", "class-imbalance", "label-order", "label-noise", "preprocessing-mismatch")
 REPEATED_BATCH = Rule(
