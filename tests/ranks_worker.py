@@ -1,6 +1,6 @@
 """Runs scenarios on several ranks, one after another, and writes what each rank saw to `SCENARIO-RANK.json`.
 
-python -m tests.ranks_worker ddp|fsdp|nodes|spawn|cuda DEVICES SCENARIO...
+python -m tests.ranks_worker ddp|fsdp|nodes|spawn|fork|cuda DEVICES SCENARIO...
 """
 
 import json
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.multiprocessing.spawn import ProcessException
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_hacks import BadStepGuard, EarlyStopping, FindingError, Hacks
@@ -46,12 +47,12 @@ class Ranked(Scripted):
             for part in (self.net[0], self.net):
                 fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
-    def on_train_end(self):
-        if self.global_rank == 0 and 2 in self.validated:
-            torch.save(self.validated[2], "validated-2.pt")
+    def on_test_end(self):
+        if self.global_rank == 0:
+            Path("tested.json").write_text(json.dumps(fingerprint(weights_of(self))))
 
     def training_step(self, batch, batch_idx):
-        if self.fault and (self.is_odd or self.fault is crash):
+        if self.fault and self.is_odd:
             batch = self.fault(self, batch) or batch
         return super().training_step(batch, batch_idx)
 
@@ -109,12 +110,6 @@ def die(module, batch):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def crash(module, batch):
-    """On all ranks, so that the job can go on to resume it."""
-    if module.current_epoch == 4:
-        raise RuntimeError("planted")
-
-
 def stopper(patience=2, **options):
     return EarlyStopping("val_loss", patience=patience, **options)
 
@@ -138,13 +133,12 @@ SCENARIOS = {
     "sharded_stream": lambda: {"train": Stream(True), "max_epochs": 2},
     "unbroken": lambda: {"callbacks": [stopper("auto")], **LONG},
     "killed": lambda: {"module": Ranked(fault=die), "callbacks": [stopper("auto")], "dirpath": "cut", **LONG},
-    "crashed": lambda: {"module": Ranked(fault=crash), "callbacks": [stopper("auto")], "dirpath": "cut", **LONG},
     "resumed": lambda: {"callbacks": [stopper("auto")], "ckpt_path": "cut/last.ckpt", **LONG},
 }
 
 
 def strategy_options(kind, devices):
-    strategy = {"spawn": "ddp_spawn", "fsdp": ModelParallelStrategy(devices, 1)}.get(kind, "ddp")
+    strategy = {"spawn": "ddp_spawn", "fork": "ddp_fork", "fsdp": ModelParallelStrategy(devices, 1)}.get(kind, "ddp")
     accelerator = "cuda" if kind == "cuda" else "cpu"
     return {"strategy": strategy, "accelerator": accelerator, "devices": devices, "num_nodes": 1 + (kind == "nodes")}
 
@@ -153,29 +147,11 @@ def fingerprint(weights):
     return sum(float(each.double().sum()) for each in weights.values())
 
 
-def play(
-    name, kind, devices, module=None, callbacks=(), train=None, max_epochs=10, ckpt_path=None, strict="1", **saving
-):
-    os.environ["LIGHTNING_HACKS_STRICT"] = strict
-    module, error = module or Ranked(), None
-    saver = ModelCheckpoint(**{"dirpath": name, "save_last": True, **saving})
-    trainer = L.Trainer(
-        callbacks=[Hacks(dirpath=name), *callbacks, saver],
-        max_epochs=max_epochs,
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        **strategy_options(kind, devices),
-    )
-    try:
-        trainer.fit(module, DataLoader(train or rows(SAMPLES), 7), DataLoader(rows(7), 8), ckpt_path=ckpt_path)
-    except (FindingError, RuntimeError) as raised:
-        error = f"{type(raised).__name__}: {raised}"
+def testify(trainer, name, raised):
+    module = trainer.lightning_module
     weights = weights_of(module)
-    if kind == "spawn":
-        return torch.save(weights, f"{name}.pt")
     seen = {
-        "error": error,
+        "error": raised and f"{type(raised).__name__}: {raised}",
         "step": trainer.global_step,
         "epoch": trainer.current_epoch,
         "finite": finite(weights),
@@ -185,6 +161,45 @@ def play(
     }
     Path(f"{name}-{trainer.global_rank}.json").write_text(json.dumps(seen))
     dist.barrier()
+
+
+class Parent(L.Trainer):
+    """Its children testify themselves, since little of what they saw comes back."""
+
+    def _fit_impl(self, *args):
+        try:
+            super()._fit_impl(*args)
+        except FindingError as raised:
+            testify(self, self.scenario, raised)
+            raise
+        testify(self, self.scenario, None)
+
+
+def play(
+    name, kind, devices, module=None, callbacks=(), train=None, max_epochs=10, ckpt_path=None, strict="1", **saving
+):
+    os.environ["LIGHTNING_HACKS_STRICT"] = strict
+    module, error, is_parent = module or Ranked(), None, kind in ("spawn", "fork")
+    saver = ModelCheckpoint(**{"dirpath": name, "save_last": True, **saving})
+    trainer = (Parent if is_parent else L.Trainer)(
+        callbacks=[Hacks(dirpath=name), *callbacks, saver],
+        max_epochs=max_epochs,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **strategy_options(kind, devices),
+    )
+    trainer.scenario = name
+    try:
+        trainer.fit(module, DataLoader(train or rows(SAMPLES), 7), DataLoader(rows(7), 8), ckpt_path=ckpt_path)
+    except (RuntimeError, ProcessException) as raised:
+        error = raised
+    if not is_parent:
+        return testify(trainer, name, error)
+    seen = {"error": error and str(error), "weights": fingerprint(weights_of(module))}
+    Path(f"{name}-parent.json").write_text(json.dumps(seen))
+    if name == "resumed":
+        trainer.test(dataloaders=DataLoader(rows(7), 8), verbose=False)
 
 
 if __name__ == "__main__":

@@ -215,6 +215,41 @@ def test_a_resumed_run_ends_like_an_unbroken_one(patience, saving):
         assert same(weights_of(resumed), whole.validated[2])
 
 
+@pytest.mark.parametrize("path", ["ckpt/last.ckpt", "after.ckpt"])
+def test_resuming_a_run_whose_budget_is_spent_still_ends_with_the_best_weights(path):
+    first, resumed = Scripted(), Scripted()
+    run(first, stopper(99), last_saver()).save_checkpoint("after.ckpt")
+    run(resumed, stopper(99), ckpt_path=path).save_checkpoint("again.ckpt")
+    assert same(weights_of(resumed), first.validated[2])
+    run(later := Scripted(), stopper(99), ckpt_path="again.ckpt", max_epochs=11)
+    run(whole := Scripted(), max_epochs=11)
+    assert same(later.validated[10], whole.validated[10])
+
+
+def test_validating_without_a_model_gets_the_best_average():
+    class Watched(Scripted):
+        def validation_step(self, batch, batch_idx):
+            self.seen = weights_of(self)
+
+    module = Watched()
+    run(module, WeightAveraging(), stopper(), last_saver()).validate(dataloaders=data()[1], verbose=False)
+    assert same(module.seen, module.validated[2])
+
+
+def test_a_checkpoint_saved_after_the_restore_resumes_with_the_last_average():
+    ours, bare = Scripted(), Scripted()
+    for module, callbacks in ((ours, lambda: [stopper(99)]), (bare, list)):
+        run(Scripted(), WeightAveraging(), *callbacks(), max_epochs=5).save_checkpoint("after.ckpt")
+        run(module, WeightAveraging(), *callbacks(), ckpt_path="after.ckpt", max_epochs=6)
+    assert same(ours.validated[5], bare.validated[5])
+
+
+@pytest.mark.parametrize(("script", "steps", "told"), [(PLATEAU, 7, True), (PLATEAU, 6, False), (DIP, 9, False)])
+def test_says_when_an_improving_run_loses_its_last_batches_to_the_restore(script, steps, told):
+    summary = record_of(run(Scripted(script), stopper(99), max_steps=steps)).sections["stopping"]["summary"]
+    assert ("never validated" in summary) == told
+
+
 def test_a_new_patience_applies_on_resume():
     run(Scripted(), stopper(2), last_saver())
     assert run(Scripted(), stopper(5), ckpt_path="ckpt/last.ckpt").current_epoch == 8

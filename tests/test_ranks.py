@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.stopping_helpers import finite, same
+from lightning_hacks import load_report
+from tests.stopping_helpers import finite
 
 TIMEOUT = 240
 FAULTS = ["missing_metric", "nan_metric", "nan_weights", "guarded_nan", "broken_check"]
@@ -22,16 +23,21 @@ PLAYS = {
         *("healthy", *FAULTS, "flat_rank", "absent_metric", "guarded_spike", "too_many_skips", "lone_finding"),
         *("drift", "unsharded_stream", "sharded_stream", "unbroken", "killed"),
     ],
-    "fsdp": ["healthy", *FAULTS, "unbroken", "crashed", "resumed"],
-    "nodes": ["healthy", *FAULTS],
+    "fsdp": ["healthy", *FAULTS, "unbroken", "killed"],
+    "nodes": ["healthy", *FAULTS, "unbroken", "killed"],
+    "fork": ["healthy", *FAULTS, "too_many_skips", "unbroken", "killed", "resumed"],
     "spawn": ["healthy"],
     "cuda": ["healthy", *FAULTS, "drift"],
 }
-RANKS = {"ddp": 3, "fsdp": 2, "nodes": 2, "spawn": 2, "cuda": 2}
+RANKS = {"ddp": 3, "fsdp": 2, "nodes": 2, "fork": 2, "spawn": 2, "cuda": 2}
+# `ddp_fork` has the launcher of `ddp_spawn`, and spares each scenario its imports. This variable tests the real thing.
+SPAWN = "spawn" if os.environ.get("TEST_SPAWN") else "fork"
+PLAYS[SPAWN] = PLAYS["fork"]
 KINDS = [
     "ddp",
     "fsdp",
     "nodes",
+    SPAWN,
     pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")),
 ]
 
@@ -49,6 +55,9 @@ class Job:
         views = [json.loads(path.read_text()) for path in paths]
         assert len({repr((view["step"], view["error"], view["report"]["findings"])) for view in views}) == 1
         return views[0] | {"all": views}
+
+    def parent(self, scenario):
+        return json.loads((self.folder / f"{scenario}-parent.json").read_text())
 
     def findings(self, scenario, code):
         return [each for each in self.seen(scenario)["report"]["findings"] if each["code"] == code]
@@ -117,9 +126,21 @@ def test_ranks_stop_together_and_end_with_the_best_weights(jobs, kind):
 def test_the_parent_of_spawned_ranks_gets_the_best_weights(jobs):
     job = jobs("spawn")
     assert job.exit_codes == [0], job.output[-4000:]
-    kept = torch.load(job.folder / "healthy.pt")
-    assert same(kept, torch.load(job.folder / "validated-2.pt"))
-    assert not same(kept, torch.load(job.folder / "healthy/last.ckpt")["state_dict"])
+    assert_stopped_with_the_best(job.seen("healthy"))
+    assert job.parent("healthy") == {"error": None, "weights": job.seen("healthy")["weights"]}
+
+
+def test_spawned_ranks_that_test_without_a_model_get_the_best_weights(jobs):
+    job = jobs(SPAWN)
+    assert json.loads((job.folder / "tested.json").read_text()) == job.seen("healthy")["weights"]
+
+
+@pytest.mark.parametrize("scenario", ["nan_metric", "nan_weights", "too_many_skips"])
+def test_spawned_ranks_that_fail_tell_the_parent_and_finish_the_report(jobs, scenario):
+    job = jobs(SPAWN)
+    assert job.seen(scenario)["error"] in job.parent(scenario)["error"]
+    assert load_report(job.folder / scenario).sections["crash"] == job.seen(scenario)["error"]
+    assert (job.folder / scenario / "report.html").exists()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -158,7 +179,7 @@ def weights_in(checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("kind", "scenario"), [*((kind, "guarded_nan") for kind in KINDS[:3]), ("ddp", "guarded_spike")]
+    ("kind", "scenario"), [*((kind, "guarded_nan") for kind in KINDS[:-1]), ("ddp", "guarded_spike")]
 )
 def test_all_ranks_skip_one_ranks_bad_step(jobs, kind, scenario):
     job = jobs(kind)
@@ -201,12 +222,14 @@ def test_an_unsharded_stream_is_found_and_a_sharded_one_passes(jobs):
     assert job.status("sharded_stream", "rank-duplicate")["status"] == "passed"
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_a_run_that_is_resumed_ends_like_an_unbroken_one(jobs, kind):
+@pytest.mark.parametrize("kind", KINDS[:-1])
+def test_a_run_that_is_resumed_after_one_rank_was_killed_ends_like_an_unbroken_one(jobs, kind):
     job = jobs(kind)
-    if kind == "ddp":  # a rank of this job was killed, which ended it
-        assert job.exit_codes != [0]
-        assert launch(job.folder, kind, ["resumed"]).exit_codes == [0], job.output[-4000:]
+    if kind == SPAWN:  # the parent outlives its ranks
+        assert "SIGKILL" in job.parent("killed")["error"]
+    else:
+        assert all(job.exit_codes)
+        assert not any(launch(job.folder, kind, ["resumed"]).exit_codes), job.output[-4000:]
     unbroken, resumed = job.seen("unbroken"), job.seen("resumed")
     assert 4 < unbroken["epoch"] < 30
     assert (resumed["step"], resumed["weights"]) == (unbroken["step"], unbroken["weights"])

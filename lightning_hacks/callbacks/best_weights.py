@@ -36,22 +36,29 @@ class BestWeights:
         if self.best is None or (not stopped and any(hasattr(each, "swa_end") for each in trainer.callbacks)):
             return False
         displaced = model_state.capture(trainer)
-        if not model_state.put_back(trainer, self.best):
+        if not put(trainer, self.best):
             rank_zero_warn("The best weights were not restored: the model's structure has changed since then.")
             return False
         self.displaced = displaced
-        for callback in trainer.callbacks:  # `WeightAveraging` saves and validates its own copy, even after the fit
-            if isinstance(average := getattr(callback, "_average_model", None), AveragedModel):
-                model_state.load(average.module, self.best)
         return True
 
     def resume(self, trainer: Any) -> None:
         """Training goes on from a checkpoint. One that was saved after a restore must get its final weights back."""
         if self.displaced is not None:
-            model_state.put_back(trainer, self.displaced)
+            put(trainer, self.displaced)
             self.displaced = None
         if self.best and not trainer.is_global_zero and distributed.is_sharded(trainer.lightning_module):
             self.best = {}
+
+
+def put(trainer: Any, weights: Weights) -> bool:
+    """Load `weights` into the model, and say whether they fit it."""
+    if not model_state.put_back(trainer, weights):
+        return False
+    for callback in trainer.callbacks:  # `WeightAveraging` saves and validates its own copy, even after the fit
+        if isinstance(average := getattr(callback, "_average_model", None), AveragedModel):
+            model_state.load(average.module, weights)
+    return True
 
 
 def save_last_checkpoints(trainer: Any) -> None:

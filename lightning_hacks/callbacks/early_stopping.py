@@ -13,10 +13,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_hacks import distributed
 from lightning_hacks.callbacks import best_weights
 from lightning_hacks.callbacks.auto_patience import AutoPatience
+from lightning_hacks.callbacks.failing import fail
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.callbacks.recorder import Recorder
-from lightning_hacks.findings import Finding, FindingError, unknown
-from lightning_hacks.measure import allowance, model_state
+from lightning_hacks.findings import Finding, unknown
+from lightning_hacks.measure import allowance, model_state, monitored
 from lightning_hacks.record import plain
 from lightning_hacks.render import terminal
 from lightning_hacks.rules import catalog, metric_names
@@ -111,7 +112,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         self._seen: dict[str, Any] = {"checks": 0, "at_batch": -1, "best": None, "flagged": [], "stop": None}
         self._born_non_finite: list[str] = []
         self._failure: Finding | None = None
-        self._leads = self._training = self._noted = False
+        self._leads = self._begun = self._training = self._noted = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if isinstance(trainer, pytorch_lightning.Trainer):
@@ -131,12 +132,10 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             raise ValueError("Weights under DeepSpeed stage 3 cannot be restored. Pass restore_best=False.")
 
     def begin(self, run: Run) -> None:
-        trainer, self._training = run.trainer, not run.trainer.fast_dev_run
+        trainer, self._training, self._begun = run.trainer, not run.trainer.fast_dev_run, True
         run.report(NON_FINITE_STOP.resolved())  # so that a second failure on this Trainer is news, and reaches `act`
         self._kept.resume(trainer)
-        self._born_non_finite = (
-            model_state.non_finite(run.module) if self.check_finite else []
-        )  # such as a mask of -inf
+        self._born_non_finite = model_state.non_finite(run.module) if self.check_finite else []  # as a -inf mask is
         if not self._auto.rule.checks:
             self._auto.origin = run.gather(allowance.spent(trainer) | {"epochs": trainer.current_epoch})[0]
         if (stop := self._seen["stop"]) and stop["settings"] == self._settings(trainer):
@@ -188,6 +187,13 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             best_weights.save_last_checkpoints(run.trainer)
         self._conclude(run)
 
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        """Resumed with its budget spent, a fit reaches none of the training hooks."""
+        if not self._begun and self._seen["checks"]:
+            self._kept.resume(trainer)
+            self._training = True
+            self._conclude(Recorder.of(trainer).run)
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._training = False
 
@@ -195,20 +201,15 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         """With no model passed, Lightning loads its "best" checkpoint, which by default is only the latest."""
         if self._stand_in_for and self._stand_in_for == trainer.ckpt_path and self.restore_best:
             self._stand_in_for = None
-            if (
-                self._kept.best is not None
-                and model_state.put_back(trainer, self._kept.best)
-                and trainer.is_global_zero
-            ):
+            if self._kept.best is not None and best_weights.put(trainer, self._kept.best) and trainer.is_global_zero:
                 terminal.say(f"Using the weights with the best {self.monitor}, not those of the latest checkpoint.")
 
     on_predict_start = on_test_start
 
     def state_dict(self) -> dict[str, Any]:
         ours = {"patience": plain(self.patience), "seen": self._seen, "auto": self._auto.state_dict()}
-        return (
-            stock.EarlyStopping.state_dict(self) | ours | {"best": self._kept.best, "displaced": self._kept.displaced}
-        )
+        weights = {"best": self._kept.best, "displaced": self._kept.displaced}
+        return stock.EarlyStopping.state_dict(self) | ours | weights
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Settings stay as the user has now given them. A checkpoint of Lightning's own callback loads too."""
@@ -228,35 +229,25 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
     def _checks_epochs(self, trainer: Any) -> bool:
         if self._check_on_train_epoch_end is not None:
             return self._check_on_train_epoch_end
-        interval = trainer._val_check_time_interval or trainer.val_check_interval  # the integer 1 means every batch
-        once_an_epoch = isinstance(interval, float) and interval == 1 and trainer.check_val_every_n_epoch == 1
-        return once_an_epoch or not trainer.enable_validation
+        return monitored.is_due_by_epoch(trainer)
 
     def _check(self, trainer: Any, *, only_if_fresh: bool) -> None:
         """One check a batch at most. A validation metric is checked at once, ahead of any checkpoint."""
-        run, at_batch = Recorder.of(trainer).run, trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        run, at_batch = Recorder.of(trainer).run, _batches(trainer)
         if at_batch == self._seen["at_batch"]:
             return
-        logged = trainer.callback_metrics.get(self.monitor)
-        fresh = self.monitor in trainer._results.metrics(False)["callback"]
-        mine = (None if logged is None else logged.squeeze().cpu(), fresh, self._auto.drain(), allowance.spent(trainer))
-        values, is_fresh, drained, spent = zip(*distributed.exchange(mine, trainer.strategy.root_device))
+        mine = (monitored.Logged.read(trainer, self.monitor), self._auto.drain(), allowance.spent(trainer))
+        logged, drained, spent = zip(*distributed.exchange(mine, trainer.strategy.root_device))
         self._auto.pool(list(drained))
-        if any(is_fresh):
-            values = tuple(value if fresh else None for value, fresh in zip(values, is_fresh))
-        elif only_if_fresh:
+        if (only_if_fresh or monitored.is_cut_short(trainer)) and not any(each.fresh for each in logged):
             return
-        known = [value for value in values if value is not None]
-        if not known:
-            # An epoch that was resumed at its end, or cut short by a limit, may have had no chance to log it.
-            if run.batches and (trainer.validating or not trainer.enable_validation or trainer.is_last_batch):
+        if (current := monitored.mean(logged)) is None:
+            if run.batches:  # an epoch that was resumed at its very end had no chance to log it
                 self._validate_condition_metric(trainer.callback_metrics)
             return
-        current = torch.tensor(sum(map(float, known)) / len(known), dtype=torch.result_type(known[0], 1.0))
         self._seen |= {"checks": self._seen["checks"] + 1, "at_batch": at_batch}
         if self.check_finite and not current.isfinite():
-            culprits = [value is not None and not math.isfinite(value) for value in values]
-            self._report_failure(run, f"{self.monitor} is {float(current)}", culprits)
+            self._report_failure(run, f"{self.monitor} is {float(current)}", [each.is_broken for each in logged])
             Recorder.of(trainer).together()
             self._fail(run)
         self._note_best(run, float(current))
@@ -267,6 +258,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
     def _note_best(self, run: Run, value: float) -> None:
         best, sign = self._seen["best"], 1 if self.mode == "min" else -1
         is_best = math.isfinite(value) and (best is None or sign * value < sign * best["value"])
+        self._seen["best_is_latest"] = is_best
         if is_best:
             step = run.step - (not run.trainer.validating)  # after an epoch's last batch, the axis has moved on
             self._seen["best"] = {"monitor": self.monitor, "value": value, "step": max(step, 0)}
@@ -288,10 +280,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         if self.patience != "auto" and not gained and self.wait_count >= self.patience:
             exhausted = f"did not improve in {self.wait_count} checks"
         if self.stopping_threshold is not None and better(current, self.stopping_threshold):
-            return (
-                "STOPPING_THRESHOLD",
-                f"{self.monitor} reached {value:.4g}, past the goal of {self.stopping_threshold}",
-            )
+            return "STOPPING_THRESHOLD", f"{self.monitor} is {value:.4g}, past the goal of {self.stopping_threshold}"
         if self.divergence_threshold is not None and better(-current, -self.divergence_threshold):
             return "DIVERGENCE_THRESHOLD", f"{self.monitor} is {value:.4g}, worse than {self.divergence_threshold}"
         return ("PATIENCE_EXHAUSTED", f"{self.monitor} {exhausted}") if exhausted else None
@@ -337,7 +326,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         best_weights.spare_checkpoints(run.trainer)
         for each in _family(run.trainer):
             each._conclude(run)
-        raise FindingError(f"{failure.code} at step {failure.step}: {failure.message} {failure.fix}")
+        fail(run, f"{failure.code} at step {failure.step}: {failure.message} {failure.fix}")
 
     def _conclude(self, run: Run) -> None:
         was_training, self._training = self._training, False
@@ -347,12 +336,17 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         if was_training and self._leads and (stop or self._seen["checks"]):
             restored = self._keeps and self._kept.restore(run.trainer, stopped=stop is not None)
             run.record.best = self._seen["best"] or run.record.best
-            run.record.sections["stopping"] = outcome(stop, self._seen["best"], self._seen["checks"], restored)
+            since = _batches(run.trainer) - self._seen["at_batch"] if self._seen.get("best_is_latest") else 0
+            run.record.sections["stopping"] = outcome(stop, self._seen["best"], self._seen["checks"], restored, since)
 
 
 def _family(trainer: Any) -> list[EarlyStopping]:
     """All of a Trainer's stoppers. The first that restores leads: it keeps the weights and speaks for the rest."""
     return [each for each in trainer.callbacks if isinstance(each, EarlyStopping)]
+
+
+def _batches(trainer: Any) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed
 
 
 def _is_count(value: Any) -> bool:

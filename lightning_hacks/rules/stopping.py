@@ -30,8 +30,13 @@ BAD_STEP = Rule(
 )
 
 
-def outcome(stop: dict[str, Any] | None, best: dict[str, Any] | None, checks: int, restored: bool) -> dict[str, Any]:
-    """The report's `stopping` section: why the run ended, what was best and when, and how much was saved."""
+def outcome(
+    stop: dict[str, Any] | None, best: dict[str, Any] | None, checks: int, restored: bool, unchecked: int = 0
+) -> dict[str, Any]:
+    """The report's `stopping` section: why the run ended, what was best and when, and how much was saved.
+
+    `unchecked` counts the batches after the last check, if that check was the best.
+    """
     if stop is None:
         summary = f"Ran to the end, with no reason to stop early in {checks} checks."
     else:
@@ -42,6 +47,11 @@ def outcome(stop: dict[str, Any] | None, best: dict[str, Any] | None, checks: in
             f" The best {best['monitor']} was {best['value']:.4g}, in epoch {best['epoch']} (step {best['step']})"
         )
         summary += ", and the model has those weights." if restored else "; the model keeps its last weights."
+    if restored and unchecked and stop is None:
+        summary += (
+            f" It was still improving, but the last {unchecked} batches were never validated and are left out:"
+            " end the budget on a validation, or pass restore_best=False."
+        )
     ending = {key: stop and stop[key] for key in ("why", "epoch", "saved")}
     failed = bool(stop and stop["failed"])
     return {
