@@ -1,17 +1,19 @@
 """Set a train-dev set aside from the training data."""
 
 import hashlib
+import io
 import math
+import pickle
+import random
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from lightning_hacks.findings import names_unknown_arguments
-from lightning_hacks.measure.nests import leaves
 from lightning_hacks.measure.sandbox import forked_rng
 
 Column = Iterable[Any] | Callable[[Any], Any]
@@ -22,20 +24,21 @@ def split_train_dev(
     dataset: Dataset,
     size: float = 0.1,
     *,
-    groups: Column | Literal["repeats"] | None = None,
+    groups: Column | None = None,
     times: Column | None = None,
     seed: int = 0,
 ) -> tuple[Subset, Subset]:
     """Split `dataset` into `(train, train_dev)`: at random, by group or by time. Both keep its order.
 
-    The split depends on `seed` alone, so every rank gets the same one, and no global random stream is used up.
+    With neither `groups` nor `times`, every example is read once, so that identical ones stay on one side. The split
+    depends on the data and `seed` alone, so every rank gets the same one, and no global random stream is used up.
 
     Args:
         dataset: A map-style data set.
-        size: The share of the examples for train-dev or, as a whole number, how many. Groups and ties in time are
-            never cut, so with those it is met as nearly as they allow.
+        size: The share of the examples for train-dev or, as a whole number, how many. Repeats, groups and ties in
+            time are never cut, so with those it is met as nearly as they allow.
         groups: Each example's group, such as its patient, or a function from an example to it. A group stays on one
-            side. With "repeats", identical examples make a group.
+            side. `range(len(dataset))` splits at random without reading any example.
         times: Each example's time, or a function from an example to it. The latest go to train-dev.
         seed: Picks the split.
     """
@@ -48,16 +51,14 @@ def split_train_dev(
         moments = _column("times", times, dataset)
         order = {moment: place for place, moment in enumerate(sorted(set(moments), reverse=True))}
         places = np.array([order[moment] for moment in moments])
-    elif groups is not None:
-        names = _column("groups", _content if isinstance(groups, str) and groups == "repeats" else groups, dataset)
-        distinct = dict.fromkeys(names)
-        order = dict(zip(distinct, rng.permutation(len(distinct))))
-        places = np.array([order[name] for name in names])
     else:
-        places = rng.permutation(len(dataset))
+        names = _column("groups", _content if groups is None else groups, dataset)
+        draws: dict[Any, int] = {}
+        firsts = [draws.setdefault(name, draw) for name, draw in zip(names, rng.permutation(len(dataset)))]
+        places = np.unique(firsts, return_inverse=True)[1]
     taken = np.bincount(places).cumsum()[:-1]  # the last block is always left for training
     if not len(taken):
-        raise ValueError("All examples have the same group or time, so they cannot be split.")
+        raise ValueError("All examples are identical, or have the same group or time, so they cannot be split.")
     held_out = places <= np.abs(taken - wanted).argmin()
     return Subset(dataset, np.flatnonzero(~held_out).tolist()), Subset(dataset, np.flatnonzero(held_out).tolist())
 
@@ -74,8 +75,8 @@ def _column(name: str, column: Any, dataset: Any) -> list[Any]:
     if isinstance(column, str):
         raise ValueError(f"{name} is a value for each example, or a function of an example, not {column!r}.")
     if callable(column):
-        with forked_rng(torch.device("cpu"), seed=0):
-            column = [column(dataset[index]) for index in range(len(dataset))]
+        with forked_rng(torch.device("cpu")):
+            column = [column(_example(dataset, index)) for index in range(len(dataset))]
     values = [each.tolist() if hasattr(each, "tolist") else each for each in column]
     if len(values) != len(dataset):
         raise ValueError(f"{name} has {len(values)} values for {len(dataset)} examples.")
@@ -85,11 +86,29 @@ def _column(name: str, column: Any, dataset: Any) -> list[Any]:
     return values
 
 
+def _example(dataset: Any, index: int) -> Any:
+    """Every example gets the same random draws, so that repeats are still equal after augmentation."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+    return dataset[index]
+
+
+class _ByValue(pickle.Pickler):
+    """Equal contents give equal bytes. A tensor's own pickle holds its address, and all that it is a view of."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        content = value.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+        return tuple, ((tuple(value.shape), content.view(torch.uint8).numpy().tobytes()),)
+
+
 def _content(example: Any) -> bytes:
-    digest = hashlib.blake2b(digest_size=16)
-    for _, leaf in leaves(example):
-        if isinstance(leaf, torch.Tensor):
-            leaf = leaf.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy()
-        digest.update(leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode())
-        digest.update(b"\0")
-    return digest.digest()
+    pickler = _ByValue(content := io.BytesIO())
+    pickler.fast = True  # no back-references, which would tell shared parts from equal ones
+    try:
+        pickler.dump(example)
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise TypeError(f"Examples that do not pickle cannot be compared ({error}): pass groups or times.") from error
+    return hashlib.blake2b(content.getbuffer(), digest_size=16).digest()

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import lightning as L
@@ -18,7 +19,9 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from benchmarks import verdicts
-from lightning_hacks import EarlyStopping, GapAnalysis
+from lightning_hacks import EarlyStopping, GapAnalysis, split_train_dev
+from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.rules import catalog
 from tests.helpers import Classifier, alarms, digits, fit, make_trainer, python, record_of, status
 
 X, Y = digits()
@@ -328,6 +331,43 @@ def test_looks_during_the_fit_stay_within_the_budget():
         return sum(counts)
 
     assert 0 < examples_scored(0.25) - examples_scored(0) <= 0.25 * 30 * 128
+
+
+class Fault(Observer):
+    def __init__(self, code, severity):
+        self.finding = replace(catalog()[code].finding("Planted."), severity=severity)
+        super().__init__()
+
+    def begin(self, run):
+        run.report(self.finding)
+
+
+@pytest.mark.parametrize(
+    ("code", "severity", "blamed"),
+    [("preprocessing-mismatch", "warning", True), ("input-range", "error", True), ("loss-spike", "warning", False)],
+)
+def test_a_fault_behind_the_gap_comes_before_the_gaps_own_advice(code, severity, blamed):
+    data = both(dev=shifted(DEV))
+    found = gaps(Classifier(lr=1e-2), data, Fault(code, severity), train_dev=TRAIN_DEV, trainer={"max_epochs": 5})
+    assert found["verdict"] == ["data-mismatch"]
+    assert found["advice"] in found["summary"]
+    assert found["advice"].startswith(f"Fix {code} first" if blamed else "Get training data")
+
+
+def test_a_train_dev_set_that_is_trained_on_is_refused():
+    train, train_dev = split_train_dev(TRAIN, 0.2)
+    assert "train_dev" in gaps(Classifier(), both(train), train_dev=train_dev)["levels"]
+    with pytest.raises(ValueError, match="holds examples of the training set"):
+        gaps(Classifier(), both(TRAIN), train_dev=train_dev)
+
+
+@pytest.mark.parametrize(("factor", "noted"), [(1, False), (-1, True)])
+def test_a_step_with_several_heads_is_noted(factor, noted):
+    class TwoLosses(Classifier):
+        def loss(self, output, target):
+            return F.cross_entropy(factor * output, target) + F.cross_entropy(output, target, label_smoothing=0.1)
+
+    assert ("2 predictions" in gaps(TwoLosses(), both())["summary"]) == noted
 
 
 def test_a_broken_model_gets_no_verdict():

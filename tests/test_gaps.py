@@ -62,7 +62,7 @@ def test_a_gap_within_noise_names_the_examples_that_settle_it():
 
 def test_a_negligible_gap_is_not_worth_more_examples():
     result = analyze_gaps(train=0.05, dev=0.0501, sizes=1000)
-    assert result.details["variance"]["needed"] and "more examples" not in result.advice
+    assert result.details["variance"]["note"] == "No sign of a gap." and "examples" not in result.advice
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_hacks import split_train_dev
@@ -39,8 +40,29 @@ def test_dates_work_as_times():
 
 def test_repeats_stay_together():
     x = torch.randn(50, 3).bfloat16().repeat(2, 1)
-    _, train_dev = split_train_dev(TensorDataset(x, torch.arange(100) % 50), 20, groups="repeats")
+    _, train_dev = split_train_dev(TensorDataset(x, torch.arange(100) % 50), 20)
     assert len(train_dev) == 20 and len({index % 50 for index in train_dev.indices}) == 10
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        return self.tensors[0][index] + torch.rand(3) + np.random.rand()
+
+
+def test_repeats_stay_together_under_augmentation():
+    _, train_dev = split_train_dev(Noisy(torch.randn(50, 3).repeat(2, 1)), 20)
+    assert len(train_dev) == 20 and len({index % 50 for index in train_dev.indices}) == 10
+
+
+def test_pictures_are_told_apart_by_their_pixels():
+    pictures = [(Image.new("L", (2, 2), index % 50), "one label") for index in range(100)]
+    _, train_dev = split_train_dev(pictures, 20)
+    assert len(train_dev) == 20 and len({index % 50 for index in train_dev.indices}) == 10
+
+
+def test_a_group_for_each_example_reads_none():
+    unreadable = Noisy(torch.zeros(100, 2))
+    assert split_train_dev(unreadable, groups=range(100))[1].indices == split_train_dev(range(100))[1].indices
 
 
 @pytest.mark.parametrize(
@@ -53,6 +75,7 @@ def test_repeats_stay_together():
         ({"groups": "patient"}, "a value for each example"),
         ({"times": [1, 2, float("nan"), 3]}, "example 2"),
         ({"times": range(4), "groups": range(4)}, "not both"),
+        ({"dataset": [lambda: 0, lambda: 1]}, "pass groups or times"),
         ({"dataset": DataLoader(range(4))}, "not a DataLoader"),
     ],
 )

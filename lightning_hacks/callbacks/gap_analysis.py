@@ -80,6 +80,7 @@ class GapAnalysis(Evaluating):
     def reset(self) -> None:
         super().reset()
         self._sets = Sets(self.given, self.train_size)
+        self._result: gaps.Gaps | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"looks": self._looks}
@@ -89,6 +90,7 @@ class GapAnalysis(Evaluating):
 
     def begin(self, run: Run) -> None:
         self._account, self._sets, self.evaluator.steps = Budget(self.budget), Sets(self.given, self.train_size), ()
+        self._result = None
         self._sets.find_for_fit(run)
         if self._sets.sources():
             self._prepare(run)
@@ -122,6 +124,12 @@ class GapAnalysis(Evaluating):
         super().after_eval(run)
         if run.stage == "test":
             self._test(run)
+
+    def describe(self, run: Run) -> None:
+        """Causes are linked only once the findings are on record, which is after the gaps were judged."""
+        if self._result and run.record.gaps:
+            self._result.blame(run.record.findings)
+            run.record.gaps |= {"advice": self._result.advice, "summary": str(self._result)}
 
     def _test(self, run: Run) -> None:
         """The fit's levels stand if the weights are the same. Otherwise the sets that are at hand are scored again."""
@@ -184,13 +192,15 @@ class GapAnalysis(Evaluating):
                 notes.append(f"The {gaps.label(name)} set cannot be sampled, so it is scored on its first batches.")
         if 0 < run.trainer.fit_loop.epoch_loop.batch_progress.total.ready < run.trainer.num_training_batches < math.inf:
             notes.append("The fit ended within its first epoch, so part of the train sample was never trained on.")
+        if (heads := self.evaluator.heads) > 1:
+            notes.append(f"The step has {heads} predictions with a loss each, and one is scored: choose with predict.")
         if self.evaluator.slices and dev and not dev.slices:
             notes.append("The slices are left out, because the step's result is not known example by example.")
         return notes
 
     def _judge(self, run: Run, levels: dict[str, Level], details: dict[str, Any], tail: float = gaps.TAIL) -> gaps.Gaps:
         human = self._human()
-        result = gaps.judge(levels | ({"human": human} if human else {}), self.evaluator.scale, tail)
+        self._result = result = gaps.judge(levels | ({"human": human} if human else {}), self.evaluator.scale, tail)
         if self.baselines and not human:
             reason = "human_level is an error rate, and this model is measured by its loss: pass a metric"
             result.skipped[gaps.AVOIDABLE_BIAS.code] = reason

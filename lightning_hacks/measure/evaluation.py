@@ -57,6 +57,8 @@ class Evaluator:
         self.steps: tuple[Stage, ...] = ()
         """The module's steps to try, in order. Empty until `calibrate` has succeeded."""
         self.classifies = self.by_example = False
+        self.heads = 1
+        """The number of predictions in a step, of which one is scored."""
         self.guessing: float | None = None
         """The level of a classifier that answers uniformly at random."""
 
@@ -79,6 +81,7 @@ class Evaluator:
                 batches = [self._first_usable(module, *each)[0] for each in zip(batches, sources)]
                 steps, outcome = self._choose_steps(module, batches)
             self.classifies, size = outcome.classifies, sources[0].batch_size
+            self.heads = outcome.heads if self.classifies or self.metric is not None else 1
             count = _count(batches[0], sources[0].plan(size, size)[0])
             reading = read(outcome, 0, count, errors=self.classifies)
             self.by_example = self.metric is None and len(reading.parts) == count

@@ -25,6 +25,8 @@ class Outcome:
     pair: tuple[Any, ...] | None
     loss: float | None = None
     summed: bool = False
+    heads: int = 1
+    """The number of different predictions that the step's losses compare with the task's targets."""
 
 
 @dataclass
@@ -52,7 +54,9 @@ def from_trace(trace: Trace) -> Outcome:
         return Outcome(None, False, None, loss, summed)
     rebuilds_input = task.kind == "binary" and task.sources <= trace.inputs
     classifies = task.kind != "regression" and bool(task.sources) and not rebuilds_input
-    return Outcome(task, classifies, _pair(task) if task.sources else None, loss, summed)
+    rivals = [call.prediction for call in trace.losses if (call.op, call.sources) == (task.loss, task.sources)]
+    heads = 1 + sum(not torch.equal(each, rivals[0]) for each in rivals[1:])
+    return Outcome(task, classifies, _pair(task) if task.sources else None, loss, summed, heads)
 
 
 def _step_loss(trace: Trace) -> float | None:

@@ -46,6 +46,11 @@ class Sets:
                 self.found[name] = Source.of(as_loader(own[name], like), self.most[name], run.gather)
             elif loaders.get(name) is not None:
                 self._take(run, name, loaders[name])
+        if {"train", "train_dev"} <= self.found.keys() and self.found["train"].overlaps(self.found["train_dev"]):
+            raise UsageError(
+                "train_dev holds examples of the training set, which would make variance look like data mismatch. "
+                "Train on the first of the two sets that split_train_dev returns."
+            )
 
     def find_for_test(self, run: Run) -> None:
         """With no fit in this process, the other sets are asked for, though they may not have been set up."""

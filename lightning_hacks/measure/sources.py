@@ -116,6 +116,13 @@ class Source:
                 return batch
         raise Skip("one of the sets is empty")
 
+    def overlaps(self, other: "Source") -> bool:
+        """Whether both samples hold the same item of one data set, as seen through any `Subset`s."""
+        if self.indices is None or other.indices is None:
+            return False
+        (base, mine), (other_base, theirs) = (_in_base(each.loader.dataset, each.indices) for each in (self, other))
+        return base is other_base and bool(np.isin(mine, theirs).any())
+
     def is_augmented(self) -> bool:
         """Whether the same examples come out differently under another seed."""
         if self.indices is None:
@@ -163,6 +170,12 @@ def _members(dataset: Any) -> list[Any]:
         return [dataset, *_members(dataset.dataset)]
     inner = getattr(dataset, "datasets", ()) if isinstance(dataset, data.ConcatDataset | data.StackDataset) else ()
     return [dataset, *chain.from_iterable(map(_members, inner.values() if isinstance(inner, dict) else inner))]
+
+
+def _in_base(dataset: Any, indices: Any) -> tuple[Any, Any]:
+    while isinstance(dataset, data.Subset):
+        dataset, indices = dataset.dataset, np.asarray(dataset.indices)[indices]
+    return dataset, indices
 
 
 def _cloned(name: str, tensor: torch.Tensor) -> torch.Tensor:

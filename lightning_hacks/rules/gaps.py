@@ -1,13 +1,13 @@
 """From the levels of human, train, train-dev, dev and test error to what to try next."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
-from lightning_hacks.findings import Rule, Verdict, names_unknown_arguments, unknown
+from lightning_hacks.findings import Finding, Rule, Verdict, names_unknown_arguments, unknown
 from lightning_hacks.rules.human import Baselines, best_baseline, check_baselines
 from lightning_hacks.rules.intervals import Level, Scale, difference, size_to_settle
 
@@ -83,23 +83,31 @@ class Gaps:
     """Largest first, the codes of the gaps that are beyond noise and at least half the largest."""
     skipped: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    fault: Finding | None = None
+    """A finding that explains or distorts the gaps, and so comes before them."""
 
     @property
     def gaps(self) -> dict[str, float]:
         """The size of each gap that is known, by code."""
         return {code: gap["value"] for code, gap in self.details.items()}
 
-    def worth_settling(self, code: str) -> bool:
-        needed = self.details[code]["needed"]
-        return bool(needed) and all(more <= REACH * (self.levels[name].size or 0) for name, more in needed.items())
+    def blame(self, findings: Sequence[Finding]) -> None:
+        """Set `fault` to the open finding that explains the largest gap or, failing that, to an open error."""
+        roots = [each for each in findings if each.resolved_at is None and each.caused_by is None]
+        causes = {each.caused_by for each in findings if each.code in self.verdict[:1]}
+        faults = [each for each in roots if each.code in causes] or [each for each in roots if each.severity == "error"]
+        self.fault = next(iter(faults), None)
 
     @property
     def advice(self) -> str:
+        if self.fault:
+            return f"Fix {self.fault.code} first, since it distorts these gaps. {self.fault.fix}"
         if self.verdict:
             return RULES[self.verdict[0]].fix
-        if unsettled := [code for code in self.details if self.worth_settling(code)]:
+        if unsettled := [code for code in self.details if self.details[code]["needed"]]:
             code = max(unsettled, key=self.gaps.__getitem__)
-            return f"Measure on more examples: {_more(self.details[code]['needed'])} would settle {code}."
+            size, more = self.scale.show_gap(self.gaps[code]), _more(self.details[code]["needed"])
+            return f"Nothing calls for a change yet: {code} ({size}) is within noise, and {more} would settle it."
         return "None of the measured gaps calls for a change."
 
     def __str__(self) -> str:
@@ -163,7 +171,7 @@ def judge(levels: Mapping[str, Level], scale: Scale, tail: float = TAIL) -> Gaps
         gap = result.details[code]
         if gap["value"] >= half and gap["low"] > 0:
             result.verdict.append(code)
-        elif gap["value"] >= half and result.worth_settling(code):
+        elif gap["value"] >= half and gap["needed"]:
             result.skipped[code] = f"within noise; {_more(gap['needed'])} would settle it"
     return result
 
@@ -174,12 +182,16 @@ def _gap(pair: tuple[str, str], levels: Mapping[str, Level], scale: Scale, tail:
     note, needed = "", {}
     if high < 0:
         note = f"The model does better on {label(pair[1])} than on {label(pair[0])}."
-    elif low <= 0 < value and (size := size_to_settle(lower, upper, tail)):
+    elif low <= 0 < value and (size := size_to_settle(lower, upper, tail)) and _is_in_reach(size, lower, upper):
         needed = {name: size - have for name in pair if (have := levels[name].size) and have < size}
         note = f"Within noise. If the gap holds, {_more(needed)} would settle it."
     elif low <= 0:
         note = "No sign of a gap."
     return {"from": pair[0], "to": pair[1], "value": value, "low": low, "high": high, "note": note, "needed": needed}
+
+
+def _is_in_reach(size: int, *levels: Level) -> bool:
+    return all(size <= REACH * level.size for level in levels if level.size)
 
 
 def _more(needed: Mapping[str, int]) -> str:
