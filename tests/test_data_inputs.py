@@ -119,6 +119,24 @@ def fractions_cast_to_bytes():
     return classify(x.byte().float(), y, cnn(3, 3))
 
 
+@case("input-saturated", "integer type", max_steps=4)
+def only_the_brightest_fractions_survive_a_cast():
+    x, y = photos()
+    return classify((1.3 * x).byte().float(), y, cnn(3, 3))
+
+
+@case(max_steps=4)
+def masks_of_which_a_third_are_empty():
+    x, y = digits()
+    return classify(x.round() * (torch.rand(len(x), 1, 1, 1) < 0.67), y, cnn(1, 10))
+
+
+@case(max_steps=4)
+def one_piece_on_each_of_three_planes():
+    places = torch.randint(36, (400, 3))
+    return classify(F.one_hot(places, 36).view(-1, 3, 6, 6).float(), places.argmax(1), cnn(3, 3))
+
+
 @case(max_steps=4)
 def dark_ink_on_white():
     x, y = digits()

@@ -40,7 +40,7 @@ def weighted(weights):
     return Program(mlp(10, 2), lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], torch.tensor(weights)))
 
 
-@case("class-imbalance", "Always guessing class 0", max_epochs=2)
+@case("class-imbalance", "always guessing it would score", max_epochs=2)
 def rare_class_never_predicted():
     return classify(*rare())
 
@@ -241,6 +241,34 @@ def prices_shuffled_apart_from_rows():
 @case("label-noise", max_epochs=3)
 def sentences_shuffled_apart_from_labels():
     return classify(torch.randint(50, (800, 12)), torch.randint(2, (800,)), bag(50, 2))
+
+
+@case(max_epochs=3)
+def order_of_tokens_that_a_bag_cannot_see():
+    ids = torch.rand(1600, 24).argsort(1)
+    return classify(ids, ids.argsort(1)[:, 11:14].argmin(1), bag(24, 3))
+
+
+def logged_play(loss):
+    """Actions are taken at random, and so have nothing to do with the states."""
+    state, action = torch.randn(800, 6), torch.randint(3, (800, 1))
+    step = lambda net, batch: loss(net(batch[0]), *batch[1:])  # noqa: E731
+    return Program(mlp(6, 3), step), loaders(state, action, torch.randn(800, 1))
+
+
+@case(max_epochs=3)
+def actions_that_pick_a_q_value():
+    return logged_play(lambda q, action, reward: F.huber_loss(q.gather(1, action), reward + q.detach().amax(1, True)))
+
+
+@case(max_epochs=3)
+def actions_weighted_by_their_reward():
+    return logged_play(lambda scores, action, reward: -(scores.log_softmax(1).gather(1, action) * reward).mean())
+
+
+@case("label-noise", max_epochs=3)
+def unrelated_labels_in_a_hand_written_loss():
+    return logged_play(lambda scores, label, _: (1 - scores.softmax(1).gather(1, label)).square().mean())
 
 
 def discs(n=800):

@@ -59,6 +59,20 @@ def stream_restarted_for_each_batch():
     return streamed(lambda: itertools.cycle(rows))
 
 
+def drawn(draw, rows=400):
+    return Classifier(mlp(10, 2)), (DataLoader(TensorDataset(*table(rows)), batch_sampler=[draw() for _ in range(12)]),)
+
+
+@case("repeated-batch", "sampler reseeds")
+def batch_sampler_reseeded_for_each_draw():
+    return drawn(lambda: np.random.default_rng(0).choice(400, 160, replace=False).tolist())
+
+
+@case()
+def batch_sampler_that_serves_the_whole_dataset_each_time():
+    return drawn(lambda: list(range(400)))
+
+
 @case("repeated-batch", "get_worker_info")
 def every_worker_serves_the_whole_stream():
     x, y = table(160)

@@ -233,9 +233,25 @@ def validation_audio_louder():
     return prepared(sounds(), unchanged, lambda x: 4 * x)
 
 
+@case("preprocessing-mismatch")
+def validation_in_pounds_and_training_in_kilograms():
+    return prepared(table(), unchanged, lambda x: 2.2 * x)
+
+
+@case()
+def training_audio_at_a_random_gain():
+    return prepared(sounds(), lambda x: x * torch.rand(len(x), 1, 1), unchanged)
+
+
 @case("preprocessing-mismatch", "column 3")
 def one_column_in_other_units():
     return prepared(table(), unchanged, lambda x: x * torch.where(torch.arange(10) == 3, 100, 1))
+
+
+@case("preprocessing-mismatch", "In batch[0], column")
+def columns_in_reverse_order():
+    x, y = table()
+    return prepared((x + torch.linspace(-4, 4, 10), y), unchanged, lambda x: x.flip(1))
 
 
 @case("preprocessing-mismatch", "BGR")

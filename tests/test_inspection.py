@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 from hypothesis.strategies import floats, sampled_from
+from PIL import Image
+from scipy.sparse import csr_array
 
 from lightning_hacks import BatchInspector, Hacks, inspect_data
 from lightning_hacks.measure import summary
@@ -54,6 +56,20 @@ def test_any_nest_is_named_by_the_way_to_reach_it(capsys):
     assert "x['paths']" in capsys.readouterr().out
 
 
+def test_deep_lists_of_names_do_not_crowd_out_the_tensors():
+    class Slotted:
+        __slots__ = ("image", "meta", "unset")
+
+    batch = Slotted()
+    batch.meta, batch.image = UserDict(files={"paths": ["a.png"] * 128}), Image.new("L", (3, 2), 7)
+    rows = by_name(inspect_data([batch, torch.ones(2)]))
+    assert {name: row["shape"] for name, row in rows.items()} == {
+        "x[0].image": [2, 3],
+        "x[0].meta['files']['paths']": [128],
+        "x[1]": [2],
+    }
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "convert",
@@ -64,6 +80,7 @@ def test_any_nest_is_named_by_the_way_to_reach_it(capsys):
         lambda x: x.to(torch.uint16),
         lambda x: x.to(torch.float8_e4m3fn),
         lambda x: x * 1j,
+        lambda x: csr_array(x.numpy()),
         lambda x: torch.nested.nested_tensor([x[0], x[1]], layout=torch.jagged),
         lambda x: x.numpy().astype(">f4"),
         lambda x: x.numpy().astype(np.longdouble),

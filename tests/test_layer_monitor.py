@@ -233,6 +233,23 @@ def test_stale_gradient(module, accumulate, expected):
     assert not any(weight._backward_hooks for weight in module.parameters())
 
 
+@pytest.mark.parametrize(("cleared", "stale"), [("head", "net.body.0"), ("body", "net.head")])
+def test_gradients_that_are_cleared_in_one_part_only(cleared, stale):
+    class Partly(Program):
+        def optimizer_zero_grad(self, *args):
+            getattr(self.net, cleared).zero_grad()
+
+    assert finding(monitor(Partly(two(plain)), steps=4), "stale-gradient").evidence["layers"] == [stale]
+
+
+@pytest.mark.parametrize(("other_bias", "expected"), [(0.0, "fired"), (9.0, "passed")])
+def test_a_narrow_layer_is_unlucky_only_if_other_units_are_always_on(other_bias, expected):
+    net = mlp(8, 16, 1)
+    net[0].bias.data = torch.tensor([-9.0] * 12 + [other_bias] * 4)
+    module = Program(net, lambda net, batch: F.mse_loss(net(batch[0])[:, 0], batch[1]))
+    assert status(monitor(module, table(), steps=1), "dead-units") == expected
+
+
 @pytest.mark.parametrize("batch_size", [4, 32])
 @pytest.mark.parametrize("act", [partial(nn.ReLU, inplace=True), lambda: apply(F.relu), lambda: apply(torch.relu_)])
 def test_dead_relus(act, batch_size):
@@ -276,6 +293,26 @@ def test_vanishing_gradient(net):
 def test_exploding_gradient(act, depth, std):
     net = filled(mlp(64, *[32] * depth, 10, act=act), partial(nn.init.normal_, std=std))
     assert finding(monitor(Program(net), steps=1), "exploding-gradient").step == 0
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "clip", "expected"),
+    [(rate(1e-3), None, "passed"), (rate(1e-2, SGD), 1.0, "passed"), (rate(1e-2, SGD), None, "fired")],
+)
+def test_a_loss_in_large_units_matters_only_if_the_step_follows_it(optimizer, clip, expected):
+    module = Program(mlp(), lambda net, batch: 1e7 * classify(net, batch), optimizer)
+    assert status(monitor(module, steps=1, gradient_clip_val=clip), "exploding-gradient") == expected
+
+
+def test_a_recurrent_layer_that_explodes_under_adam():
+    rnn = nn.RNN(8, 32, nonlinearity="relu", batch_first=True)
+    nn.init.normal_(rnn.weight_hh_l0, std=2)
+    net = Net(lambda m, x: m.head(m.rnn(x)[0][:, -1]), rnn=rnn, head=nn.Linear(32, 10))
+    assert status(monitor(Program(net), pixels(8, 8), steps=1), "exploding-gradient") == "fired"
+
+
+def test_the_rate_is_not_blamed_for_a_vanishing_gradient():
+    assert alarms(monitor(Program(tiny_everywhere(), optimizer=rate(1e-3, SGD)))) == {"vanishing-gradient"}
 
 
 @pytest.mark.parametrize(("clip", "severity"), [(None, "warning"), (1.0, "info")])

@@ -204,6 +204,10 @@ def discards(m, x):
         (lambda: mlp(64, 32, 32, 10, act=nn.Dropout), True),
         (lambda: mlp(act=lambda: nn.BatchNorm1d(32)), True),
         (lambda: three(discards), True),
+        (
+            lambda: three(lambda m, x: m.c(m.a(x) if m.training else m.b(m.a(x).relu()).relu())),
+            False,
+        ),  # a dropped block
         (lambda: three(lambda m, x: m.c(m.b(m.a(x).relu()).tanh())), False),
         (lambda: three(lambda m, x: m.c((m.b(h := m.a(x)) * h).sin())), False),
         (lambda: three(lambda m, x: m.c((h := m.a(x)) + m.b(h).relu())), False),

@@ -244,6 +244,8 @@ class DataAudit(Observer):
         with run.attempt(LABEL_SHORTCUT):
             self._judge_shortcut(run, rows)
         with run.attempt(LABEL_NOISE):
+            if self._layout and self._layout.weighted:
+                raise Skip("the loss weighs the labels by other data, so they may be actions taken at random")
             if not noise.can_tell(rows):
                 raise Skip("too few distinct samples of each class, or inputs that are only ids")
             self._unrelated = not noise.plainly_related(rows)
@@ -325,5 +327,6 @@ def _val_batches(trainer: Any) -> float:
 def _serving(loader: Any) -> Serving:
     dataset = getattr(loader, "dataset", loader)
     indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset | dict)
-    size = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-    return Serving(size, getattr(loader, "num_workers", 0), len(dataset) if indexed else None)
+    sampler = getattr(loader, "batch_sampler", None)
+    size = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
+    return Serving(size, getattr(loader, "num_workers", 0), len(dataset) if indexed else None, sampler is not None)

@@ -144,6 +144,7 @@ class LayerMonitor(Observer):
             follower.stale.detach()
 
     def _check_units(self, run: Run, layers: set[str]) -> None:
+        self._units.untrained = not run.step
         trace = look(run.module, run.batch, "train", self._units, run.batch_idx)
         seen = self._units.collect(trace, layers)
         self._dead |= {each.layer: each.share for each in seen if each.samples >= magnitudes.FEWEST_SAMPLES}
@@ -196,11 +197,11 @@ class LayerMonitor(Observer):
         return len(self._said) > said
 
     def _judge_step(self, run: Run, follower: Follower, step: Step) -> Iterator[Verdict]:
-        if follower.stale.uncleared is not None:
-            yield training.stale_gradient(follower.name, follower.stale.layer, follower.stale.uncleared)
+        if follower.stale.stale or follower.stale.cleared:
+            yield training.stale_gradient(follower.name, follower.stale.stale, follower.stale.cleared)
         yield magnitudes.vanishing_gradient(step)
         clipped = bool(run.trainer.gradient_clip_val)
-        yield magnitudes.exploding_gradient(step, follower.history, self._units.growth, self._units.batch_norm, clipped)
+        yield magnitudes.exploding_gradient(step, follower.history, self._units.signal, clipped)
         if isinstance(follower.optimizer, torch.optim.LBFGS):
             yield UPDATE_RATIO.skipped("a step of LBFGS is a whole search")
         else:
@@ -216,7 +217,9 @@ class LayerMonitor(Observer):
             yield training.empty_steps(follower.name, follower.count, steps[-1].lr, steps[-1].gradient_norm > 0)
         elif follower.moved:
             yield NOT_OPTIMIZED.passed()
-            if rate_is_up and run.step <= run.batches:  # a resumed run may be at the end of its decay
+            resumed = run.step > run.batches  # it may be at the end of its decay
+            starved = any(code == VANISHING_GRADIENT.code for code, *_ in self._said)  # then the rate is not to blame
+            if rate_is_up and not (resumed or starved):
                 yield magnitudes.small_updates(steps, _planned_steps(trainer))
 
     def _steps_are_empty(self, follower: Follower) -> bool:

@@ -110,7 +110,8 @@ def _check_trace(run: Run) -> None:
     with run.attempt(DEGENERATE_NORM):
         run.report(wiring_rules.degenerate_norms(wiring.norms(trace, modules, run.trainer.world_size)))
     with run.attempt(LINEAR_STACK):
-        run.report(wiring_rules.linear_stacks(wiring.stacks(trace, modules)))
+        stacks = wiring.stacks(trace, modules, lambda: look(run.module, run.batch, "val", batch_idx=run.batch_idx))
+        run.report(wiring_rules.linear_stacks(stacks))
     with run.attempt(LABEL_SHIFT), undisturbed(run.module):
         if padding := sequences.counted_padding(trace, run.task()):
             run.report(sequence_rules.counted_padding(*padding))

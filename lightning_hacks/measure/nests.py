@@ -9,14 +9,16 @@ from typing import Any
 from torch import Tensor
 
 
-def leaves(nest: Any, name: str = "batch", _above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def leaves(
+    nest: Any, name: str = "batch", is_leaf: Callable[[Any], bool] | None = None, _above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
     """Each leaf, with the expression that reaches it, such as `batch['image'][0]`."""
-    children = _children(nest)
+    children = [] if is_leaf and is_leaf(nest) else _children(nest)
     if not children:
         yield name, nest
     elif id(nest) not in _above:
         for suffix, child in children:
-            yield from leaves(child, name + suffix, (*_above, id(nest)))
+            yield from leaves(child, name + suffix, is_leaf, (*_above, id(nest)))
 
 
 def tensors(nest: Any, name: str = "batch") -> dict[str, Tensor]:
@@ -47,4 +49,6 @@ def _children(nest: Any) -> list[tuple[str, Any]]:
         return [(f".{key}", value) for key, value in nest.to_dict().items()]
     if callable(nest):
         return []
-    return [(f".{key}", value) for key, value in getattr(nest, "__dict__", {}).items() if not key.startswith("_")]
+    state = object.__getstate__(nest) if hasattr(nest, "__slots__") else getattr(nest, "__dict__", None)
+    parts = state if isinstance(state, tuple) else [state]  # the dict and the slots
+    return [(f".{key}", value) for part in parts if part for key, value in part.items() if not key.startswith("_")]

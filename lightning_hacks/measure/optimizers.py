@@ -117,38 +117,37 @@ class Follower:
 
 
 class StaleWatch:
-    """For a few steps, a hook on one weight sees whether backward ever finds its gradient cleared."""
+    """For a few steps, a hook on one weight of each layer sees whether backward ever finds its gradient cleared."""
 
     def __init__(self) -> None:
-        self.layer = ""
-        self.uncleared: int | None = None
-        """Once known, the steps in a row on which it did not."""
-        self._streak = 0
-        self._hook: Any = None
-        self._found: list[Tensor | bool] = []
+        self.stale: list[str] = []
+        self.cleared: list[str] = []
+        self._hooks: dict[str, Any] = {}
+        self._streaks: dict[str, int] = {}
+        self._found: dict[str, list[Tensor | bool]] = {}
 
     def before_step(self, weights: dict[str, nn.Parameter]) -> None:
-        if not self.layer:
-            if reached := [name for name, weight in weights.items() if weight.grad is not None]:
-                self._attach(reached[-1], weights[reached[-1]])
-        elif self._found:
-            self._streak = self._streak + 1 if all(self._found) else 0
-            self._found = []
-            if self._streak in (0, STALE_STEPS):
-                self.uncleared = self._streak
-                self.detach()
+        if not self._streaks:
+            for layer, weight in {owner(name): w for name, w in weights.items() if w.grad is not None}.items():
+                self._attach(layer, weight)
+        found, self._found = self._found, {}
+        for layer in [layer for layer in self._hooks if layer in found]:
+            self._streaks[layer] = self._streaks[layer] + 1 if all(found[layer]) else 0
+            if self._streaks[layer] in (0, STALE_STEPS):
+                (self.stale if self._streaks[layer] else self.cleared).append(layer)
+                self._hooks.pop(layer).remove()
 
     def detach(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
 
-    def _attach(self, name: str, weight: nn.Parameter) -> None:
+    def _attach(self, layer: str, weight: nn.Parameter) -> None:
         def note(_: Tensor) -> None:
             old = weight.grad
-            self._found.append(old is not None and (old._values() if old.is_sparse else old).any())
+            left = old is not None and (old._values() if old.is_sparse else old).any()
+            self._found.setdefault(layer, []).append(left)
 
-        self.layer, self._hook = owner(name), weight.register_hook(note)
+        self._streaks[layer], self._hooks[layer] = 0, weight.register_hook(note)
 
 
 class Unmoved:

@@ -40,6 +40,8 @@ class Layout:
     """Whether the inputs are a list with a tensor for each sample, as images of different sizes are."""
     time_major: bool = False
     """Whether the samples lie along the inputs' second axis."""
+    weighted: bool = False
+    """Whether other data of the batch enters the loss beside the labels, as rewards do beside actions."""
 
     def labels(self, batch: dict[str, Tensor]) -> Tensor | None:
         """A number for each sample. A mask or a vector is averaged along a ramp, so that places count too."""
@@ -68,6 +70,9 @@ def find_layout(trace: Trace, task: Task | None, batch_size: int | None) -> Layo
         layout = Layout([name for name in names if len(batch[name]) == rows][:MAX_PARTS])
     if task and len(targets := (task.sources - trace.inputs) & batch.keys()) == 1:
         _add_label(layout, *targets, batch, task)
+        if task.classes and not task.whole and trace.loss is not None:
+            others = (trace.origin(trace.loss).sources - trace.inputs - targets) & batch.keys()
+            layout.weighted = any(batch[name].is_floating_point() for name in others)
     return layout
 
 
@@ -139,7 +144,7 @@ class Sample:
         labels = torch.cat(known).nan_to_num(0, 0, 0).cpu().numpy() if len(known) == len(self._labels) else None
         batch = np.repeat(self._indices, [len(each[0]) for each in self._parts])
         served = min(1.0, len(self._indices) / batches) if 0 < batches < math.inf else 1.0
-        return Rows(parts, batch, labels, served * self.rows / self._offered)
+        return Rows(parts, batch, labels, served * self.rows / self._offered, self._offered // len(self._indices))
 
 
 def _kept(shape: torch.Size) -> list[Any]:

@@ -1,5 +1,6 @@
 """One row of plain facts for each tensor in a nest."""
 
+import math
 import numbers
 from collections.abc import Collection, Iterable
 from itertools import islice
@@ -37,7 +38,7 @@ _BLANK: Row = dict.fromkeys(
 
 def summarise(nest: Any, name: str = "batch", labels: Collection[str] | None = None) -> list[Row]:
     """Rows for the first leaves of `nest`. Classes are counted for `labels`, by default for what looks like labels."""
-    found = leaves(_folded(nest), name)
+    found = leaves(nest, name, _is_array)
     rows = [_row(path, leaf, labels) for path, leaf in islice(found, MAX_ROWS)]
     if more := sum(1 for _ in found):
         rows.append(_BLANK | {"name": f"and {more:,} more", "dtype": "", "shape": []})
@@ -53,22 +54,11 @@ def summarise_entries(entries: Iterable[Entry]) -> list[Row]:
     return [_row(", ".join(sorted(each.sources)), each.tensor, ()) | {"enters": each.layer} for each in chosen]
 
 
-def _folded(nest: Any) -> Any:
-    """Lists of plain numbers or of strings as arrays, so that each takes one row."""
-    if isinstance(nest, dict):
-        return {key: _as_array(value) for key, value in nest.items()}
-    if type(nest) in (list, tuple) and _as_array(nest) is nest:
-        return [_as_array(value) for value in nest]
-    return _as_array(nest)
-
-
-def _as_array(value: Any) -> Any:
-    if type(value) in (list, tuple) and value:
-        if all(isinstance(each, str) for each in value):
-            return np.array(value, dtype=object)
-        if all(isinstance(each, numbers.Number) for each in value):
-            return np.array(value)
-    return value
+def _is_array(value: Any) -> bool:
+    """Whether it takes one row. A list of file names would otherwise crowd out the tensors."""
+    if type(value) in (list, tuple):
+        return bool(value) and any(all(isinstance(each, kind) for each in value) for kind in (str, numbers.Number))
+    return any(hasattr(value, name) for name in ("__array__", "__array_interface__", "tocoo"))
 
 
 def _row(name: str, leaf: Any, labels: Collection[str] | None) -> Row:
@@ -80,8 +70,13 @@ def _row(name: str, leaf: Any, labels: Collection[str] | None) -> Row:
         if leaf.is_meta:
             return row
         values, zeros = _stored(leaf.detach())
-    elif isinstance(leaf, numbers.Number) or hasattr(leaf, "__array__"):
-        array = np.asarray(leaf)
+    elif hasattr(leaf, "tocoo"):  # SciPy's sparse arrays
+        stored = leaf.tocoo(copy=True)
+        stored.sum_duplicates()
+        row |= {"dtype": f"{stored.dtype.name} sparse", "shape": list(stored.shape)}
+        values, zeros = torch.from_numpy(stored.data), math.prod(stored.shape) - stored.nnz
+    elif isinstance(leaf, numbers.Number) or _is_array(leaf):
+        array = np.asarray(leaf, object if type(leaf) in (list, tuple) and isinstance(leaf[0], str) else None)
         is_text = array.dtype.kind in "OUS" and all(isinstance(each, str | bytes) for each in array.flat)
         row |= {"dtype": "str" if is_text else array.dtype.name, "shape": list(array.shape)}
         if array.dtype.kind not in "biufc":

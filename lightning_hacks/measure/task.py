@@ -83,7 +83,8 @@ def infer_task(trace: Trace) -> Task:
     """The comparison that best stands for the step: one with real labels, and of those the one that is the loss."""
     tasks = [_from_call(call, trace) for call in trace.losses if call.op in _KINDS and call.prediction.ndim]
     if not any(task.sources for task in tasks):
-        tasks += _from_hand_written(trace)
+        explained = any(task.whole for task in tasks)  # then an index into the outputs, such as an action, is no label
+        tasks += [task for task in _from_hand_written(trace) if task.whole or not explained]
     if not tasks:
         raise Skip("the step's predictions and targets could not be told")
     return max(tasks, key=lambda task: (bool(task.sources), task.whole))

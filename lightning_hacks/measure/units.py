@@ -9,11 +9,11 @@ from torch import Tensor
 from lightning_hacks.measure.graph import consumers, feeding_layers, live, maker
 from lightning_hacks.measure.trace import Call, Trace
 from lightning_hacks.measure.weights import norm
-from lightning_hacks.rules.magnitudes import FEWEST_SAMPLES, Units
+from lightning_hacks.rules.magnitudes import FEWEST_SAMPLES, Signal, Units
 
 _KINDS = {"relu": "relu", "relu6": "relu", "rnn_relu": "relu", "tanh": "tanh", "rnn_tanh": "tanh", "sigmoid": "sigmoid"}
 _CHANNELS_FIRST = ("conv", "batch_norm", "group_norm", "instance_norm")
-_MATRICES = ("linear", "conv", "addmm", "matmul")
+_MATRICES = ("linear", "conv", "addmm", "matmul", "rnn_relu")
 FLAT = 0.97  # beyond this, tanh has under 6% of its greatest slope
 
 
@@ -25,11 +25,13 @@ class _Tally:
     width: int
     samples: int
     output: bool = False
+    always_on: Tensor | None = None
 
     def add(self, other: "_Tally", kind: str) -> None:
         if other.width == self.width:
             self.value = torch.maximum(self.value, other.value) if kind == "relu" else self.value + other.value
             self.samples += other.samples
+            self.always_on = None
 
 
 class UnitWatch:
@@ -39,16 +41,15 @@ class UnitWatch:
         self._seen: dict[Call, _Tally] = {}
         self._sizes: dict[Call, Tensor] = {}
         self._pooled: dict[tuple[str, str], _Tally] = {}
-        self.growth = 1.0
-        """The largest output of a hidden layer over that of the first, in root mean square."""
-        self.batch_norm = False
+        self.untrained = True
+        self.signal = Signal()
 
     def __call__(self, call: Call, output: Tensor) -> None:
         if len(call.shape) < 2 or not math.prod(call.shape) or not call.layer or output.layout is not torch.strided:
             return
         if kind := _KINDS.get(call.op):
-            self._seen[call] = _tally(call, output.detach(), kind)
-        elif call.is_layer and call.op.startswith(_MATRICES):
+            self._seen[call] = _tally(call, output.detach(), kind, self.untrained)
+        if call.is_layer and call.op.startswith(_MATRICES):
             self._sizes[call] = norm(output.detach())
 
     def collect(self, trace: Trace, trainable: set[str]) -> list[Units]:
@@ -66,14 +67,18 @@ class UnitWatch:
                 continue
             if (pooled := self._pooled.setdefault((call.layer, kind), tally)) is not tally:
                 pooled.add(tally, kind)
-        self.batch_norm = any(call.op == "batch_norm" for call in calls)
-        if norms := {call: size for call, size in sizes.items() if call in hidden}:
-            values = torch.stack([*norms.values()]).tolist()
-            first, *_ = rms = [size / math.sqrt(math.prod(call.shape)) for call, size in zip(norms, values)]
-            self.growth = max(rms) / max(first, 1.0)
+        self.signal = _signal(sizes, hidden, any(call.op == "batch_norm" for call in calls))
         found = [_units(*key, tally) for key, tally in self._pooled.items()]
         self._pooled = {key: tally for key, tally in self._pooled.items() if tally.samples < FEWEST_SAMPLES}
         return found
+
+
+def _signal(norms: dict[Call, Tensor], hidden: set[Call], batch_norm: bool) -> Signal:
+    values = torch.stack([*norms.values()]).tolist() if norms else []
+    sizes = {call: size / math.sqrt(math.prod(call.shape)) for call, size in zip(norms, values)}
+    inner = {call: size for call, size in sizes.items() if call in hidden}
+    first = next((1.0 if call.op == "rnn_relu" else size for call, size in inner.items()), 1.0)  # it grows within
+    return Signal(max(inner.values(), default=1.0) / max(first, 1.0), max(sizes.values(), default=1.0), batch_norm)
 
 
 def _is_gate(call: Call, users: dict[Call, list[Call]]) -> bool:
@@ -87,20 +92,23 @@ def _is_output(call: Call, users: dict[Call, list[Call]], trainable: set[str]) -
     return any(user.op == "detach" or user.layer not in trainable for user in users[call])
 
 
-def _tally(call: Call, output: Tensor, kind: str) -> _Tally:
+def _tally(call: Call, output: Tensor, kind: str, untrained: bool) -> _Tally:
     source = call if call.is_layer else call.after
     channels_first = source is not None and source.op.startswith(_CHANNELS_FIRST)
     axis = 1 if channels_first else output.ndim - 1
     if source and not channels_first and source.shape and call.shape[-1] != source.shape[-1] == call.shape[1]:
         axis = 1  # transposed since the layer
-    width = call.shape[axis]
+    width, always_on = call.shape[axis], None
     if kind == "relu":
-        value = output.amax([each for each in range(output.ndim) if each != axis])
+        others = [each for each in range(output.ndim) if each != axis]
+        value = output.amax(others)
+        always_on = output.amin(others).count_nonzero() if untrained else None
     else:
         value = ((output if kind == "tanh" else 2 * output - 1).abs() > FLAT).sum()
-    return _Tally(value, width, math.prod(call.shape) // width)
+    return _Tally(value, width, math.prod(call.shape) // width, always_on=always_on)
 
 
 def _units(layer: str, kind: str, tally: _Tally) -> Units:
     count = (tally.value == 0).sum() if kind == "relu" else tally.value / tally.samples
-    return Units(layer, kind, tally.width, tally.samples, count.item() / tally.width, tally.output)
+    always_on = None if tally.always_on is None else int(tally.always_on)
+    return Units(layer, kind, tally.width, tally.samples, count.item() / tally.width, tally.output, always_on)

@@ -3,10 +3,12 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import pairwise
 
 from torch import nn
 
+from lightning_hacks.findings import Skip
 from lightning_hacks.measure.graph import RESHAPES, consumers, feeding_layers, live, maker
 from lightning_hacks.measure.trace import UNREGISTERED, Call, Trace
 from lightning_hacks.rules.wiring import Norm, Stack, WrongMode
@@ -43,7 +45,18 @@ def _values_per_mean(call: Call) -> int | None:
     return math.prod(settings[1]) if call.op == "layer_norm" and 1 in settings else None
 
 
-def stacks(trace: Trace, modules: dict[str, nn.Module]) -> list[Stack]:
+def stacks(trace: Trace, modules: dict[str, nn.Module], in_eval: Callable[[], Trace]) -> list[Stack]:
+    """Stochastic depth may drop all that lies between two layers, so they must meet in eval mode as well."""
+    if found := _stacks(trace, modules):
+        with suppress(Skip):
+            whole = in_eval()
+            ran = {layer for call in live(whole) for layer in call.layers}
+            again = {stack.layers for stack in _stacks(whole, modules)}
+            return [stack for stack in found if stack.layers in again or not ran.issuperset(stack.layers)]
+    return found
+
+
+def _stacks(trace: Trace, modules: dict[str, nn.Module]) -> list[Stack]:
     calls = live(trace)
     users, inner = consumers(calls), feeding_layers(calls)
     linear = [call for call in calls if call.op in _LINEAR and call.is_layer and _trains(modules, call.layer)]

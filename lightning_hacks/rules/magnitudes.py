@@ -37,7 +37,7 @@ EXPLODING_GRADIENT = Rule(
     why="Plain SGD diverges. Adam hides the size, but then remembers it and takes tiny steps for a long time.",
     fix="Add normalisation layers or scale down the initial weights, standardise inputs and targets, and set "
     "gradient_clip_val.",
-    caveat="A loss that sums over very many values has large gradients, which Adam does not mind.",
+    caveat="A model whose layers are meant to put out large values has large gradients, which Adam does not mind.",
     explains=("initial-loss", *UNSTABLE, *STALLED),
 )
 
@@ -54,6 +54,8 @@ UPDATE_RATIO = Rule(
 DEAD = 0.8  # of a layer's ReLUs. Healthy plain MLPs reach half, and a decoder of few distinct codes 0.7
 SATURATED_AT_START, SATURATED = 0.6, 0.9  # of the values; training drives healthy tanh units outwards
 LUCK = 1.55  # over the root of the width: what a narrow layer adds to a half by chance, once in 1,000 times
+ONE_SIDED = 3.3  # standard errors by which dead units outnumber those always on; by chance once in 2,000 times
+NARROW, DEAD_AT_START = 32, 0.7  # up to this width, such a one-sided share counts without the margin for luck
 FEWEST_UNITS = 8  # narrower layers, such as those that squeeze channels, can be all off by chance
 FEWEST_SAMPLES = 32  # a unit that is on for 1 sample in 8 is then seen with a probability of 0.99
 FADED = 1e-4  # first layers' gradient over the largest; sigmoid layers lose about 7x each and default ReLU layers 2.5x
@@ -80,6 +82,17 @@ class Units(NamedTuple):
     share: float
     """Of ReLUs, those that were never on. Of tanh or sigmoid values, those with under 6% of the greatest slope."""
     output: bool = False
+    always_on: int | None = None
+    """The ReLUs that were never off. Counted only before the first step."""
+
+
+class Signal(NamedTuple):
+    """The sizes of the layers' outputs, in root mean square."""
+
+    growth: float = 1.0
+    """The largest among the hidden layers, over that of the first."""
+    peak: float = 1.0
+    batch_norm: bool = False
 
 
 @dataclass
@@ -115,7 +128,7 @@ def dead_units(seen: list[Units], step: int) -> Iterator[Verdict]:
         else DEAD_UNITS.skipped("no trainable layer is followed by a ReLU, tanh or sigmoid")
     )
     saturated = SATURATED if step else SATURATED_AT_START
-    bad = [each for each in judged if each.share >= (_dead_limit(each.width) if each.op == "relu" else saturated)]
+    bad = [each for each in judged if (_is_dead(each) if each.op == "relu" else each.share >= saturated)]
     yield from (DEAD_UNITS.resolved(each.layer) for each in judged if each.share < SATURATED_AT_START / 2)
     if bad:
         first = bad[0]
@@ -129,8 +142,13 @@ def dead_units(seen: list[Units], step: int) -> Iterator[Verdict]:
         yield DEAD_UNITS.finding(message, subject=first.layer, fix=fix, dead_share=first.share)
 
 
-def _dead_limit(width: int) -> float:
-    return min(1.0, max(DEAD, 0.5 + LUCK / width**0.5))
+def _is_dead(units: Units) -> bool:
+    """A random initialisation leaves a unit always on as often as always off, so luck shows in both counts."""
+    if units.always_on is not None and units.width <= NARROW and units.share >= DEAD_AT_START:
+        dead = units.share * units.width
+        if dead - units.always_on >= ONE_SIDED * (dead + units.always_on) ** 0.5:
+            return True
+    return units.share >= min(1.0, max(DEAD, 0.5 + LUCK / units.width**0.5))
 
 
 def vanishing_gradient(step: Step) -> Verdict:
@@ -151,23 +169,27 @@ def vanishing_gradient(step: Step) -> Verdict:
     ratios = norms / step.weight[reached]
     if step.count == 1 and reached.all() and ratios.max() < TINY:
         message = f"No layer's gradient is above {ratios.max():.1g} of its weights, where 0.01 to 1 is usual."
-        return VANISHING_GRADIENT.finding(message, subject=str(layers[0]), ratio=ratios.max())
+        fix = "Scale up the initial weights, as He initialisation does, and check that nothing scales the loss down."
+        return VANISHING_GRADIENT.finding(message, subject=str(layers[0]), fix=fix, ratio=ratios.max())
     return VANISHING_GRADIENT.passed()
 
 
-def exploding_gradient(step: Step, earlier: list[Step], growth: float, batch_norm: bool, clipped: bool) -> Verdict:
-    """`growth` is how many times larger the hidden signal gets than the first layer's output.
+def exploding_gradient(step: Step, earlier: list[Step], signal: Signal, clipped: bool) -> Verdict:
+    """With BatchNorm, gradients grow towards the input in healthy networks too, and the layers' own scale absorbs it.
 
-    With BatchNorm, gradients grow towards the input in healthy networks too, and the layers' own scale absorbs it.
+    A gradient that no layer amplifies has its size from the units of the loss. That does no harm where Adam, clipping
+    or a small learning rate keeps the step in bounds.
     """
     norm, worst = step.gradient_norm, int(step.gradient.argmax())
     ratio = norm / np.linalg.norm(step.weight)
-    backward = step.gradient[worst] / step.gradient[-1] if step.gradient[-1] and not batch_norm else 1.0
+    backward = step.gradient[worst] / step.gradient[-1] if step.gradient[-1] else 1.0
+    amplified = max(signal.growth, 1.0 if signal.batch_norm else backward) > AMPLIFIED
+    harmless = max(signal.peak, backward) <= AMPLIFIED and _typical(step)[0] <= REWRITE
     before = max((each.gradient_norm for each in earlier), default=0.0)
     message = f"The gradient norm is {norm:.3g}, largest at {step.layers[worst]}"
-    if ratio > HUGE or (ratio > LARGE and max(growth, backward) > AMPLIFIED):
+    if (ratio > HUGE and not harmless) or (ratio > LARGE and amplified):
         message += f". That is {ratio:.3g} times the norm of the weights, where under 10 is usual."
-        message += f" Activations grow {growth:.3g}-fold through the layers." if growth > AMPLIFIED else ""
+        message += f" Activations grow {signal.growth:.3g}-fold through the layers." * (signal.growth > AMPLIFIED)
         severity = None
     elif len(earlier) > 2 and norm > SURGE * before > 0 and ratio > 1:
         message += f". Earlier in the run it was at most {before:.3g}."

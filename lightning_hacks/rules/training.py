@@ -112,18 +112,19 @@ def empty_steps(optimizer: str, steps: int, lr: float | None, has_gradient: bool
         cause, fix = "Its learning rate is 0", "Set a learning rate above 0."
     else:
         cause, fix = "It has gradients", "Check that the step is not undone, or lost to rounding in 16-bit weights."
-    message = f"{steps} steps of {optimizer} changed 0 weights. {cause}."
+    message = f"The first {min(steps, IDLE_STEPS)} steps of {optimizer} changed 0 weights. {cause}."
     return NOT_OPTIMIZED.finding(message, subject=optimizer, fix=fix, lr=lr)
 
 
-def stale_gradient(optimizer: str, layer: str, uncleared: int) -> Verdict:
-    if uncleared < STALE_STEPS:
+def stale_gradient(optimizer: str, stale: list[str], cleared: list[str]) -> Verdict:
+    if not stale:
         return STALE_GRADIENT.passed()
     message = (
-        f"On {uncleared} steps of {optimizer} in a row, backward added to the gradient that {layer} had from the step "
-        "before. It should start from 0."
+        f"On {STALE_STEPS} steps of {optimizer} in a row, backward added to the gradient that {listed(stale)} had from "
+        "the step before. It should start from 0"
     )
-    return STALE_GRADIENT.finding(message, subject=optimizer, layer=layer)
+    message += f", as it does for {listed(cleared)}." if cleared else "."
+    return STALE_GRADIENT.finding(message, subject=optimizer, layers=stale[:100])
 
 
 def listed(layers: list[str]) -> str:

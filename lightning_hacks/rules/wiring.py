@@ -49,6 +49,8 @@ EVAL_MODE = Rule(
 
 FEWEST_VALUES = 3  # with fewer, a normalised value is a constant or a sign
 
+_SEQUENCE_FIRST = ("lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward")
+
 
 class Mixing(NamedTuple):
     """What happened to the predictions when `replaced` of the batch's `samples` were swapped for others."""
@@ -94,9 +96,14 @@ def batch_mixing(seen: Mixing) -> Verdict:
         "predictions for the others, in eval mode. None should change."
     )
     if seen.op:
-        near = f", at or after {seen.layer}" if seen.layer else ", before the first layer"
-        message += f" They first mix in {seen.op} ({seen.line}){near}."
-    return BATCH_MIXING.finding(message, subject=seen.layer, disturbed_share=seen.disturbed, op=seen.op, line=seen.line)
+        near = f", at or after the layer {seen.layer}" if seen.layer else ", before the first layer"
+        message += f" They first mix in the call of {seen.op} at {seen.line}{near}."
+    fix = None
+    if seen.op in _SEQUENCE_FIRST:
+        fix = "This layer takes [time, batch, features] unless it has batch_first=True. Make that match its input."
+    return BATCH_MIXING.finding(
+        message, subject=seen.layer, fix=fix, disturbed_share=seen.disturbed, op=seen.op, line=seen.line
+    )
 
 
 def degenerate_norms(norms: list[Norm]) -> list[Verdict]:
@@ -125,7 +132,8 @@ def linear_stacks(stacks: list[Stack]) -> list[Verdict]:
         f"them, so {len(worst.layers)} layers act as 1."
     )
     message += " The whole model is linear." if worst.whole_model else ""
-    message += f" {len(suspect) - 1} more places are alike." if len(suspect) > 1 else ""
+    others = sum(not set(stack.layers) <= set(worst.layers) for stack in suspect)
+    message += f" Other such places: {others}." if others else ""
     severity = LINEAR_STACK.severity if worst.whole_model or worst.one_block else "info"
     return [LINEAR_STACK.finding(message, subject=worst.layers[0], severity=severity, widths=worst.widths)]
 
@@ -135,12 +143,12 @@ def _is_low_rank(widths: tuple[int, ...]) -> bool:
 
 
 def off_in_training(seen: WrongMode) -> Verdict:
-    message = f"{seen.part} is being trained in eval mode, not train mode, so {_listed(seen.ops)} are switched off."
+    message = f"{seen.part} is being trained in eval mode, not train mode, which switches off {_listed(seen.ops)}."
     return EVAL_MODE.finding(message, subject=seen.part, severity="info" if seen.deliberate else None, ops=seen.ops)
 
 
 def on_in_validation(seen: WrongMode) -> Verdict:
-    message = f"During validation {_listed(seen.ops)} run as in training, where none should. The first is at or after "
+    message = f"Validation runs {_listed(seen.ops)} as in training, where none should be. The first is at or after "
     return EVAL_MODE.finding(
         f"{message}{seen.part}.",
         subject=f"{seen.part} in validation",
@@ -152,4 +160,4 @@ def on_in_validation(seen: WrongMode) -> Verdict:
 
 
 def _listed(ops: tuple[str, ...]) -> str:
-    return " and ".join(f"{op} calls ({ops.count(op)})" for op in dict.fromkeys(ops))
+    return " and ".join(f"{ops.count(op)} {op} call{'s' * (ops.count(op) > 1)}" for op in dict.fromkeys(ops))

@@ -53,6 +53,7 @@ DWARFED = 500.0  # the same ratio where no column is large, so that only the sma
 DENSE = 0.25  # the share of a column that must differ from its median for the column to have a size
 PILE = 0.3  # the share of values on a bound; MNIST has under 10% at full ink
 LEVELS = 16  # distinct values between the bounds; fewer make a rating or a code, whose ends are common by nature
+BLANK, BLANK_COLOUR = 0.5, 0.15  # shares of images; a mask is often empty, and a picture in three colours is not
 ENOUGH = 8  # samples; this many alike are no coincidence in a dense input
 
 
@@ -169,7 +170,7 @@ def _clamped(arrival: Arrival) -> Finding | None:
         return None
     share, bounds = (top, f"{high:.4g}") if one_sided else (top + bottom, f"{low:.4g} or {high:.4g}")
     return INPUT_SATURATED.finding(
-        f"{share:.0%} of the values of {arrival.source} are exactly {bounds} as they reach {arrival.layer}, and the "
+        f"{share:.1%} of the values of {arrival.source} are exactly {bounds} as they reach {arrival.layer}, and the "
         "rest run right up to that bound. Unclipped data has a few percent there at most.",
         subject=arrival.layer,
         share=share,
@@ -179,15 +180,17 @@ def _clamped(arrival: Arrival) -> Finding | None:
 
 
 def _blanked(arrival: Arrival) -> Finding | None:
-    """Fractions cast to integers leave most images blank, and a stray 1 in the others."""
+    """Fractions cast to integers leave many images blank, and a stray 1 in the others."""
     values = arrival.values
     blank = (np.ptp(values, axis=(1, 2)) == 0).mean()
-    if not arrival.is_image or arrival.beside_varying or not 0.5 <= blank < 1 or len(np.unique(values)) >= LEVELS:
+    usual = BLANK_COLOUR if arrival.unit == "channel" and values.shape[-1] == 3 else BLANK
+    if not arrival.is_image or arrival.beside_varying or not usual <= blank < 1 or len(np.unique(values)) >= LEVELS:
         return None
     return INPUT_SATURATED.finding(
         f"{blank:.0%} of the images in {arrival.source} hold a single value as they reach {arrival.layer}, and all "
-        f"together hold {len(np.unique(values))}, where hundreds are expected.",
+        f"together hold {len(np.unique(values))} distinct values, where hundreds are expected.",
         subject=arrival.layer,
+        fix="Look for fractions that are cast to an integer type or stored in an integer array, and keep them float.",
         share=blank,
     )
 

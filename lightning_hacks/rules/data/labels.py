@@ -63,10 +63,11 @@ def judge_recall(counts: dict[int, int], labels: np.ndarray, predicted: np.ndarr
         return CLASS_IMBALANCE.resolved()
     if total < 40 and sum(math.comb(total, hits) for hits in range(found + 1)) / 2**total > RECALL_DOUBT:
         return None
-    accuracy = (labels == predicted).mean()
+    accuracy, baseline = (labels == predicted).mean(), 1 - rare.mean()
     return CLASS_IMBALANCE.finding(
-        f"Always guessing class {label} would score {share:.1%}, and the model scores {accuracy:.1%}: it answers "
-        f"{label} for {total - found:,} of {total:,} labels of other classes.",
+        f"Class {label} is {share:.1%} of the training labels. On {len(labels):,} labels, always guessing it would "
+        f"score {baseline:.1%} and the model scores {accuracy:.1%}: it answers {label} for {total - found:,} of the "
+        f"{total:,} that belong to other classes.",
         majority=label,
         baseline=share,
         accuracy=accuracy,

@@ -21,6 +21,7 @@ PREPROCESSING_MISMATCH = Rule(
 SURE = 4.0  # standard errors, taken over samples
 SHIFT = 0.75  # of the wider spread; crops, erasing and colour jitter move the mean by under half
 STRETCH = 2.8  # ratio of spreads; added noise would have to be over 2.5 times the signal
+WIDER, BEYOND = 1.8, 0.1  # a smaller ratio counts if this share of validation lies outside 99.5% of training
 BOTH = (0.6, 1.8)  # a shift in the narrower spread together with a stretch, as (x - 0.5) / 0.5 gives
 DRIFT = (6.0, 5.0, 20.0)  # the shift, widening and narrowing that a trend or another mix of classes does not reach
 UNITS = 20.0  # a ratio of spreads from which a single column is enough
@@ -67,14 +68,15 @@ def _rescaled(train: Arrival, val: Arrival, drifting: bool) -> Finding | None:
     if (one == 0).mean() > (other == 0).mean() + 0.05:
         off &= ~_only_masked(one, other)
     varying = (np.ptp(one, axis=(0, 1)) > 0) | (np.ptp(other, axis=(0, 1)) > 0)
-    if off.any() and off.sum() >= varying.sum() / 2:
-        columns, what = np.flatnonzero(off), f"Values of {val.source} reach"
-    elif (off & gross).any():
-        columns = np.flatnonzero(off & gross)[:1]
-        what = f"In {val.source}, {val.unit} {columns[0] * val.stride} reaches"
-    else:
+    widespread = off.any() and off.sum() >= varying.sum() / 2
+    if not len(columns := np.flatnonzero(off if widespread else off & gross)):
         return None
-    (mean, std), (val_mean, val_std) = ((x[..., columns].mean(), x[..., columns].std()) for x in (one, other))
+    shown, what = columns, f"Values of {val.source} reach"
+    gaps = np.array([_gap(one[..., column], other[..., column]) for column in columns])
+    if not widespread or _gap(one[..., columns], other[..., columns]) < np.median(gaps) / 2:  # they cancel out
+        shown = columns[gaps.argmax()]
+        what = f"In {val.source}, {val.unit} {shown * val.stride} reaches"
+    (mean, std), (val_mean, val_std) = ((x[..., shown].mean(), x[..., shown].std()) for x in (one, other))
     return PREPROCESSING_MISMATCH.finding(
         f"{what} {val.layer} with mean {val_mean:.3g} and std {val_std:.3g} in validation, but with mean {mean:.3g} "
         f"and std {std:.3g} in training.",
@@ -83,6 +85,10 @@ def _rescaled(train: Arrival, val: Arrival, drifting: bool) -> Finding | None:
         val={"mean": val_mean, "std": val_std},
         columns=columns[:16],
     )
+
+
+def _gap(train: np.ndarray, val: np.ndarray) -> float:
+    return abs(train.mean() - val.mean()) + abs(train.std() - val.std())
 
 
 def _only_masked(train: np.ndarray, val: np.ndarray) -> np.ndarray:
@@ -106,7 +112,15 @@ def _differences(train: np.ndarray, val: np.ndarray, drifting: bool) -> tuple[np
         gross = (narrow > 0) & ((stretch > UNITS) | (shift > UNITS * wide))
         if drifting:
             return (shift > DRIFT[0] * wide) | (stretch > np.where(val_spread > spread, *DRIFT[1:])), gross
-        return (shift > SHIFT * wide) | (stretch > STRETCH) | (shift > BOTH[0] * narrow) & (stretch > BOTH[1]), gross
+        off = (shift > SHIFT * wide) | (stretch > STRETCH) | (shift > BOTH[0] * narrow) & (stretch > BOTH[1])
+        return off | _outgrown(train - mean, val - mean, (stretch > WIDER) & (val_spread > spread)), gross
+
+
+def _outgrown(train: np.ndarray, val: np.ndarray, wider: np.ndarray) -> np.ndarray:
+    """Augmentation that mutes or masks the training values leaves some at full size, so they still span validation."""
+    if not wider.any():
+        return wider
+    return wider & ((np.abs(val) > np.quantile(np.abs(train), 0.995, axis=(0, 1))).mean((0, 1)) > BEYOND)
 
 
 def _moments(values: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -92,8 +92,7 @@ def _views(part: Part, chosen: np.ndarray) -> Iterator[np.ndarray]:
     flat = part.flat[chosen]
     yield flat
     if not part.is_float:
-        tokens, counts = np.unique(flat, return_counts=True)
-        yield np.stack([(flat == token).sum(1) for token in tokens[np.argsort(-counts)[:128]]], 1)
+        yield from _token_views(flat)
         return
     yield np.abs(flat - flat.mean(0))
     yield np.sort(flat, 1)
@@ -101,6 +100,15 @@ def _views(part: Part, chosen: np.ndarray) -> Iterator[np.ndarray]:
     axes = [axis for axis in range(1, values.ndim) if values.shape[axis] >= 8]
     if axes:
         yield np.abs(np.fft.rfftn(values, axes=axes)).reshape(len(values), -1)
+
+
+def _token_views(flat: np.ndarray) -> Iterator[np.ndarray]:
+    """Ids have no size. Of the commonest: how often each comes, how early, and which stands in each first place."""
+    tokens, counts = np.unique(flat, return_counts=True)
+    tokens = tokens[np.argsort(-counts)[:128]]
+    yield np.stack([(flat == token).sum(1) for token in tokens], 1)
+    yield np.stack([(flat == token).argmax(1) for token in tokens], 1)
+    yield (flat[:, :32, None] == tokens[:16]).reshape(len(flat), -1).astype(np.float32)
 
 
 def _neighbours_agree(table: np.ndarray, labels: np.ndarray) -> bool:

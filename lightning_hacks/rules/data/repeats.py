@@ -1,6 +1,6 @@
 """Training batches that come again within one epoch, whole or in their random augmentation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,7 +15,7 @@ REPEATED_BATCH = Rule(
     severity="warning",
     detects="The same batches or samples served again within an epoch, and workers that share an augmentation seed.",
     why="The model sees far less variety than the number of steps suggests, and memorises it.",
-    fix="Check that __getitem__ uses its index, and that no generator is seeded anew for each sample or batch.",
+    fix="Check that __getitem__ uses its index, and that no dataset or sampler reseeds its generator for each draw.",
     caveat="Fitting one batch on purpose looks the same, unless it is done with the Trainer's overfit_batches.",
     explains=(*_MISREAD, "overfitting", "divergence", *STRAINED, *STALLED),
 )
@@ -23,6 +23,7 @@ _WORKER_FIX = (
     "Each worker has a copy of the dataset and of its generators. Split an iterable dataset by "
     "get_worker_info().id, and draw from torch's own generator or seed yours with get_worker_info().seed."
 )
+_STREAM_FIX = "Check that the stream is not started or seeded anew for each batch: create its iterator once an epoch."
 
 REPEATED = 0.4  # share of an epoch's batches; two workers that serve the same stream give a half
 FULL_BATCH = 128  # samples; one ready-made batch of this size, served over and over, is the whole dataset
@@ -37,6 +38,8 @@ class Serving:
     workers: int = 0
     length: int | None = None
     """Of the dataset. None for a stream."""
+    collated: bool = False
+    """Whether the loader puts samples together itself, if need be with a batch sampler that states no size."""
 
 
 def judge_repeats(rows: Rows, serving: Serving) -> Verdict:
@@ -44,6 +47,8 @@ def judge_repeats(rows: Rows, serving: Serving) -> Verdict:
         return REPEATED_BATCH.skipped("an epoch has under four batches")
     if rows.blank.all():
         return REPEATED_BATCH.skipped("the inputs are blank")
+    if serving.collated and serving.batch_size is None:
+        serving = replace(serving, batch_size=rows.batch_size)
     found = _same_batches(rows, serving) or _few_samples(rows, serving)
     if not found and serving.workers > 1:
         found = _same_samples(rows, serving.workers) or _same_noise(rows, serving.workers)
@@ -69,8 +74,8 @@ def _same_batches(rows: Rows, serving: Serving) -> Finding | None:
     shared = serving.workers > 1 and len(first) > 1
     return REPEATED_BATCH.finding(
         f"Training batch {index} is the same as batch {earlier}. Of {len(pairs)} batches in one epoch "
-        f"{len(repeats)} are repeats, where none is expected. Distinct samples: {len(rows.distinct):,}.",
-        fix=_WORKER_FIX if shared else None,
+        f"{len(repeats)} are repeats, where none is expected. They hold {len(rows.distinct):,} distinct samples.",
+        fix=_WORKER_FIX if shared else _STREAM_FIX if serving.length is None else None,
         batches=[earlier, index],
         share=len(repeats) / len(pairs),
     )
@@ -80,7 +85,7 @@ def _is_whole_dataset(rows: Rows, serving: Serving) -> bool:
     """Full-batch training serves one graph or grid many times an epoch, ready-made or as a batch of one."""
     if serving.batch_size is None:
         return serving.length is not None or len(rows.distinct) >= FULL_BATCH
-    return serving.batch_size == 1 and rows.main.values.ndim == 3
+    return serving.batch_size == serving.length or (serving.batch_size == 1 and rows.main.values.ndim == 3)
 
 
 def _few_samples(rows: Rows, serving: Serving) -> Finding | None:

@@ -47,6 +47,8 @@ class Rows:
     """One for each sample: integers for classes, floats for values."""
     coverage: float = 1.0
     """The share of the epoch that this is."""
+    batch_size: int = 1
+    """The mean size of the batches, of which only the first rows may be here."""
 
     def __len__(self) -> int:
         return len(self.batch)
