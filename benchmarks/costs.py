@@ -21,11 +21,12 @@ from pathlib import Path
 import lightning as L
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.profilers import Profiler
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+import lightning_hacks
 from benchmarks import overhead
-from lightning_hacks import Hacks
 
 
 class Block(nn.Sequential):
@@ -58,6 +59,20 @@ class Classifier(overhead.Classifier):
         self.log("val_loss", nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
 
 
+class Stopwatch(Profiler):
+    """Adds up the CPU time in our callbacks. The difference between two fits would be mostly noise."""
+
+    seconds = 0.0
+
+    def start(self, action_name):
+        if action_name.startswith(("[Callback]Hacks", "[Callback]lightning_hacks")):
+            self.seconds -= time.process_time()
+
+    def stop(self, action_name):
+        if action_name.startswith(("[Callback]Hacks", "[Callback]lightning_hacks")):
+            self.seconds += time.process_time()
+
+
 @contextlib.contextmanager
 def hushed():
     torch.set_num_threads(1)
@@ -68,31 +83,37 @@ def hushed():
 
 
 def one_fit(watched, width=64, depth=2, steps=200, size=20_000):
-    """CPU seconds, and the process's peak memory in MB."""
+    """CPU seconds in `Hacks`, its import included, and outside it; and the process's peak memory in MB."""
     torch.manual_seed(0)
     module = Classifier(tower(width, depth))
     train, val = DataLoader(Images(size), 32, shuffle=True), DataLoader(Images(128, seed=1), 32)
     with hushed(), tempfile.TemporaryDirectory() as folder:
         began = time.process_time()
+        callbacks, watch = [lightning_hacks.Hacks()] if watched else [], Stopwatch()
+        watch.seconds = time.process_time() - began
         trainer = L.Trainer(
+            profiler=watch,
             accelerator="cpu",
             max_steps=steps,
             val_check_interval=min(steps, 500),
             check_val_every_n_epoch=None,
             logger=TensorBoardLogger(folder),
-            callbacks=[Hacks()] if watched else [],
+            callbacks=callbacks,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
         trainer.fit(module, train, val)
-        return time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return (
+            watch.seconds,
+            time.process_time() - began - watch.seconds,
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        )
 
 
-def pair(**options):
-    """A bare fit's and a watched fit's seconds and memory, each from a process of its own."""
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        return [pool.submit(one_fit, watched, **options).result() for watched in (False, True)]
+def fresh_fit(watched=True, **options):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(one_fit, watched, **options).result()
 
 
 def slow():
@@ -101,27 +122,28 @@ def slow():
         return x, x.flatten(1)[:, :10].argmax(1)
 
     with hushed():
-        variants = {"bare": [], "bare again": [], "Hacks": [Hacks()]}
+        variants = {"bare": [], "bare again": [], "Hacks": [lightning_hacks.Hacks()]}
         ratios = overhead.measure(lambda: tower(1024, 4), batch, 500, variants)
     print("slow steps, 101 to 600:", ", ".join(f"{name} {ratio:.3f}x" for name, ratio in ratios.items()))
 
 
 def fixed():
     for name, options in {"small": {}, "25M parameters": {"width": 2048, "depth": 6}}.items():
-        (bare, _), (watched, _) = pair(steps=100, **options)
-        print(f"100 steps, {name}: {watched - bare:.2f} s more, the time of {100 * (watched / bare - 1):.0f} steps")
+        ours, rest, _ = fresh_fit(steps=100, **options)
+        print(f"100 steps, {name}: {ours:.2f} s, the time of {100 * ours / rest:.0f} steps")
 
 
 def memory():
-    (_, bare), (_, watched) = pair(width=2048, depth=24, steps=9)
+    bare, watched = (fresh_fit(watched, width=2048, depth=24, steps=9)[2] for watched in (False, True))
     print(f"peak memory, 100M parameters: {watched:.0f} MB against {bare:.0f} MB, {watched / bare:.3f}x")
 
 
 def scaling():
     base = {"steps": 1000, "size": 40_000, "depth": 4}
     for name in ("base", *base):
-        (bare, bare_peak), (watched, peak) = pair(**{key: n * (10 if key == name else 1) for key, n in base.items()})
-        print(f"{name}{'' if name == 'base' else ' x10'}: {watched - bare:+.2f} s, {peak - bare_peak:+.0f} MB")
+        options = {key: n * (10 if key == name else 1) for key, n in base.items()}
+        (ours, _, peak), (*_, bare_peak) = fresh_fit(**options), fresh_fit(False, **options)
+        print(f"{name}{'' if name == 'base' else ' x10'}: {ours:.2f} s, {peak - bare_peak:+.0f} MB")
 
 
 def start():
