@@ -101,7 +101,7 @@ class Gaps:
     @property
     def advice(self) -> str:
         if self.fault:
-            return f"Fix {self.fault.code} first, since it distorts these gaps. {self.fault.fix}"
+            return f"Fix {self.fault.code} first, since it distorts these gaps."
         if self.verdict:
             return RULES[self.verdict[0]].fix
         if unsettled := [code for code in self.details if self.details[code]["needed"]]:
