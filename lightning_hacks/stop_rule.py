@@ -9,12 +9,13 @@ import numpy as np
 
 # `python benchmarks/refit_stopping.py CURVES` prints these two. A run stops when the weighted sum of its `signs`
 # passes the threshold. Each threshold stands under the share of real runs that it stopped too early.
-WEIGHTS = (4.23, 12.73, 1.72, 2.31, -1.34, -1.57, 2.02)
-THRESHOLDS = {0.01: 23.59, 0.02: 16.88, 0.04: 14.97, 0.05: 14.54, 0.1: 12.27, 0.2: 10.13}
-DEFAULT_RISK = 0.04  # leaves room below 5% for runs unlike those of the fit
+WEIGHTS = (11.31, 1.35, 2.7, 0.82, -1.29, -1.31, 1.87)
+THRESHOLDS = {0.01: 18.86, 0.02: 13.97, 0.041: 11.83, 0.05: 11.33, 0.1: 9.22, 0.2: 7.0}
+DEFAULT_RISK = 0.041  # leaves room below 5% for runs unlike those of the fit
 
 # A gain matters when it is above both 1% of the run's whole improvement and 0.2% of its best value.
 SHARE_OF_IMPROVEMENT, SHARE_OF_BEST = 0.01, 0.002
+SHORT_STALL = -1.5  # log of stall over checks left; any lower, and a generous budget would excuse overfitting
 MIN_CHECKS = 5  # the first value and two windows of two checks, the least that shows a trend
 SLOW_START = 0.2  # of the budget, that a run gets to leave its first value; real slow starters mostly needed less
 UNMOVED = 0.01  # of the first value
@@ -130,13 +131,14 @@ def signs(losses: np.ndarray, train: list[float], left: float, tolerance: float)
     done, values = len(losses), losses.tolist()
     quarter, tenth = max(2, done // 4), max(1, done // 10)
     stalled, best = _stalled(losses, tolerance), min(values)
-    shortfall = min(values[-quarter:]) - best + tolerance
+    wait = math.log((stalled + 1) / (left + 1))
+    shortfall = math.asinh((min(values[-quarter:]) - best + tolerance) / _noise(losses, quarter, tolerance))
     needed_pace = (median(values[-tenth:]) - best + tolerance) / max(left, 1)
     return [
-        done / (done + left),
         stalled / done,
-        math.log((stalled + 1) / (left + 1)),
-        math.asinh(shortfall / _noise(losses, quarter, tolerance)),
+        wait,
+        shortfall,
+        shortfall * max(wait, SHORT_STALL),
         math.asinh(_pace(values, quarter) / needed_pace),
         math.asinh(_pace(values, tenth) / needed_pace),
         math.asinh(15 * _relative_fall(train, quarter)),  # linear up to a fall of about 7%

@@ -37,6 +37,12 @@ def test_an_overfitting_run_is_stopped_soon_after_its_best():
     assert values.argmin() < stop_of(values, train=np.exp(-CHECKS / 10)) < 30
 
 
+def test_a_generous_budget_does_not_excuse_overfitting():
+    checks = np.arange(1000)
+    values = settling(1000) + 0.1 * np.log1p(checks / 5) + noise(0.005, count=1000)
+    assert stop_of(values, budget=1000, train=1 / (1 + checks)) < 60
+
+
 def test_a_run_that_keeps_gaining_keeps_going():
     for seed in range(20):
         assert (stop_of(2 - 0.015 * CHECKS + noise(0.03, seed)) or 100) > 90
