@@ -63,7 +63,8 @@ def reaches_model(module: Any, batch: Any, name: str, position: Sequence[int]) -
     def altered(path: str, tensor: Tensor) -> Tensor:
         if path == name and all(index < size for index, size in zip(position, tensor.shape[1:])):
             tensor = tensor.clone()
-            column = tensor[(slice(None), *position[: tensor.ndim - 1])]
+            place: Any = (slice(None), *position[: tensor.ndim - 1])
+            column = tensor[place]
             column.copy_(column == 0)
         return tensor
 

@@ -49,6 +49,6 @@ def _children(nest: Any) -> list[tuple[str, Any]]:
         return [(f".{key}", value) for key, value in nest.to_dict().items()]
     if callable(nest):
         return []
-    state = object.__getstate__(nest) if hasattr(nest, "__slots__") else getattr(nest, "__dict__", None)
+    state: Any = object.__getstate__(nest) if hasattr(nest, "__slots__") else getattr(nest, "__dict__", None)
     parts = state if isinstance(state, tuple) else [state]  # the dict and the slots
     return [(f".{key}", value) for part in parts if part for key, value in part.items() if not key.startswith("_")]

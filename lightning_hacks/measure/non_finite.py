@@ -87,7 +87,7 @@ def _grouped_by_shape(held: list[_Held]) -> list[_Group]:
         for name, tensor in tensors(origin[0]).items():
             if _can_hold_a_hole(tensor):
                 groups[name, tensor.shape[1:], tensor.device].append((tensor, origin))
-    split = [(key[0], *zip(*pairs)) for key, pairs in groups.items()]
+    split: list[Any] = [(key[0], *zip(*pairs)) for key, pairs in groups.items()]
     return [(name, _joined(group), group, origins) for name, group, origins in split]
 
 
@@ -140,7 +140,8 @@ def stored_rows(loader: Any, hole: Hole) -> tuple[str, list[int]] | None:
             and len(array) <= SEARCHED_ROWS
         ):
             with suppress(IndexError, TypeError, RuntimeError):  # another shape, or not numbers
-                column = array[(slice(None), *hole.position)]
+                place: Any = (slice(None), *hole.position)
+                column = array[place]
                 finite = column.isfinite().cpu().numpy() if isinstance(column, Tensor) else np.isfinite(column)
                 if not finite.all():
                     return name, np.flatnonzero(~finite).tolist()

@@ -69,7 +69,7 @@ def find_layout(trace: Trace, task: Task | None, batch_size: int | None) -> Layo
         rows = len(max((batch[name] for name in names), key=lambda each: (each.is_floating_point(), each.numel())))
         layout = Layout([name for name in names if len(batch[name]) == rows][:MAX_PARTS])
     if task and len(targets := (task.sources - trace.inputs) & batch.keys()) == 1:
-        _add_label(layout, *targets, batch, task)
+        _add_label(layout, min(targets), batch, task)
         if task.classes and not task.whole and trace.loss is not None:
             others = (trace.origin(trace.loss).sources - trace.inputs - targets) & batch.keys()
             layout.weighted = any(batch[name].is_floating_point() for name in others)

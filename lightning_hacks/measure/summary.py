@@ -107,7 +107,7 @@ def _stored(tensor: Tensor) -> tuple[Tensor, int]:
 
 def _moments(values: Tensor, zeros: int) -> Row:
     """Over the finite values; for complex numbers, over their magnitudes. `std` divides by n."""
-    parts = [(zeros, 0.0, 0.0, 0.0, 0.0)] if zeros else []
+    parts: list[tuple[float, ...]] = [(zeros, 0.0, 0.0, 0.0, 0.0)] if zeros else []
     for chunk in values.split(CHUNK):
         wide = (chunk.abs() if chunk.is_complex() else chunk).cpu().double()
         if len(finite := wide[wide.isfinite()]):

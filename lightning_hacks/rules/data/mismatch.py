@@ -47,7 +47,8 @@ def _may_drift(train: Rows, val: Rows) -> bool:
     """Whether the inputs have an honest reason to differ: the targets do too, or validation is a stretch of time."""
     if train.classes is not None and val.classes is not None:
         bins = np.union1d(train.classes, val.classes)
-        shares = [np.bincount(np.searchsorted(bins, x.classes), minlength=len(bins)) / len(x) for x in (train, val)]
+        both = train.classes, val.classes
+        shares = [np.bincount(np.searchsorted(bins, each), minlength=len(bins)) / len(each) for each in both]
         noise = 0.5 * np.sqrt(len(bins) / min(len(train), len(val)))
         if np.abs(shares[0] - shares[1]).sum() / 2 > 0.2 + noise:
             return True
