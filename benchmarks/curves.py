@@ -1,6 +1,6 @@
 """Run `diagnose` over real, model-labelled training-loss curves.
 
-    python benchmarks/curves.py FOLDER
+    python benchmarks/curves.py FOLDER [--every K]
 
 FOLDER holds `steps.jsonl.gz`: one curve a line, with `id`, `label`, `step`, `loss` and `lr`.
 
@@ -21,8 +21,8 @@ from lightning_hacks import diagnose
 RECALL, ALARMS, MOST_CODES = 0.9, 0.02, 3
 
 
-def reported(curve):
-    findings = diagnose(curve["loss"], step=curve["step"], lr=curve["lr"]).findings
+def reported(curve, every):
+    findings = diagnose(**{key: curve[key] and curve[key][::every] for key in ("loss", "step", "lr")}).findings
     return {finding.code for finding in findings if finding.severity != "info"}
 
 
@@ -33,14 +33,14 @@ def is_right(label, codes):
     return bool(codes & wanted) and len(codes) <= MOST_CODES
 
 
-def score(curves):
+def score(curves, every):
     """Print the curves that were misread and the totals, and return whether the targets are met."""
     total, right = Counter(), Counter()
     for curve in curves:
         if (label := curve["label"]) == "unclear":
             continue
         total[label] += 1
-        if is_right(label, codes := reported(curve)):
+        if is_right(label, codes := reported(curve, every)):
             right[label] += 1
         else:
             print(f"{curve['id']} is {label}, reported: {', '.join(sorted(codes)) or 'nothing'}")
@@ -57,9 +57,11 @@ def score(curves):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="the folder that holds steps.jsonl.gz, or that file")
-    path = parser.parse_args().folder
+    parser.add_argument("--every", type=int, default=1, metavar="K", help="keep one point in K, as a sparser log would")
+    args = parser.parse_args()
+    path = args.folder
     with gzip.open(path / "steps.jsonl.gz" if path.is_dir() else path, "rt") as lines:
-        return score(map(json.loads, lines))
+        return score(map(json.loads, lines), args.every)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ def diagnose(
     mode: str | None = None,
     chance: float | None = None,
     total_steps: int | None = None,
+    per_epoch: bool = False,
     name: str = "loss",
     monitor: str = "val_loss",
 ) -> Record:
@@ -41,6 +42,7 @@ def diagnose(
         mode: Whether `val` is better low ("min") or high ("max"). By default `monitor` tells, or else "min".
         chance: The loss of a model that ignores its input. A loss that has one cannot be negative.
         total_steps: The step at which the run was planned to end.
+        per_epoch: Whether each value is the mean of an epoch, so that a run of only a few can be judged.
         name: What to call the training loss. A name such as `g_loss` marks it as adversarial.
         monitor: What to call the validation metric.
     """
@@ -60,7 +62,7 @@ def diagnose(
 
     watch, record = Watch(), Record()
     if len(losses):
-        watch.follow(_context(name, _positive("chance", chance), _positive("total_steps", total_steps)))
+        watch.follow(_context(name, _positive("chance", chance), _positive("total_steps", total_steps), per_epoch))
     if len(vals):
         watch.validate(monitor, mode or direction(monitor) or "min")
     done = 0
@@ -76,9 +78,10 @@ def diagnose(
     return record
 
 
-def _context(name: str, chance: float | None, total_steps: float | None) -> Context:
+def _context(name: str, chance: float | None, total_steps: float | None, per_epoch: bool) -> Context:
     planned = None if total_steps is None else int(total_steps)
-    context = Context(name, planned, non_negative=sounds_non_negative(name), adversarial=sounds_adversarial(name))
+    context = Context(name, planned, per_epoch=per_epoch)
+    context.non_negative, context.adversarial = sounds_non_negative(name), sounds_adversarial(name)
     if chance:
         context.set_chance(chance)
     return context

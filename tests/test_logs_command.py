@@ -146,3 +146,14 @@ def test_neither_torch_nor_lightning_is_imported(tmp_path):
         "assert not {'torch', 'lightning'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, capture_output=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "expected"),
+    [("epoch,loss", "{n},2.3026", 1), ("loss,val_loss", "2.3026,2.3026", 1), ("epoch,step,loss", "0,{n},2.3026", 0)],
+)
+def test_a_dozen_epochs_are_judged_and_a_dozen_batches_are_not(run, tmp_path, header, row, expected):
+    (path := tmp_path / "log.csv").write_text("\n".join([header, *(row.format(n=n) for n in range(12)), ""]))
+    status, text = run(path)
+    assert status == expected
+    assert ("Below, a step is one" in text) == bool(expected)

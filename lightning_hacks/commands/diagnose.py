@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -91,6 +92,8 @@ def _show(records: list["Record"], skipped: list[dict[str, Any]]) -> None:
             say(line)
         if best := record.best:
             say(f"  best {best['monitor']}: {best['value']:.5g} at {record.sections['source']['step']} {best['step']}")
+        if record.findings and not re.search("step|iter|batch", axis := record.sections["source"]["step"], re.I):
+            say(f"  Below, a step is one {axis}.")
         show_report(record)
     for each in skipped:
         say(f"{'Cannot read' if each['unreadable'] else 'Skipped'} {each['path']}: {each['reason']}")
@@ -100,5 +103,5 @@ def _describe(source: dict[str, Any]) -> list[str]:
     picked = [f"loss: {', '.join(source['loss']) or 'none'}"]
     picked.append(f"monitor: {source['monitor']} ({source['mode']})" if source["monitor"] else "monitor: none")
     picked += [f"lr: {source['lr'] or 'none'}", f"step: {source['step']}"]
-    heading = f"{source['path']} ({source['format']}, {source['points']:,} points)"
+    heading = f"{source['path']} ({source['format']}, {source['points']:,} point{'s' * (source['points'] != 1)})"
     return [heading, *(f"  {line}" for line in ["   ".join(picked), *source["notes"]])]

@@ -4,6 +4,7 @@ import numpy as np
 
 from lightning_hacks.logs.choice import epoch_columns, step_columns
 from lightning_hacks.logs.table import Column, Table
+from lightning_hacks.rules.metric_names import is_validation
 
 # Points averaged to tell whether a loss carried on or started afresh, where the count of steps starts again.
 LEVEL_POINTS = 3
@@ -21,6 +22,7 @@ class Timeline:
         self._steps = self._carry_on(self._logged, loss.values)
         self._kept = self._drop_abandoned(self._steps)
         self.step, self.loss = self._steps[self._kept].astype(np.int64), loss.values[self._kept]
+        self.is_per_epoch = _is_per_epoch(table, loss)
 
     def place(self, column: Column) -> tuple[np.ndarray, np.ndarray]:
         """The step of each of another column's values, and which of them belong to the run as it ended."""
@@ -79,6 +81,13 @@ def _pick_axis(table: Table, loss: Column) -> tuple[str, Column]:
         if np.count_nonzero(moves > 0) > len(moves) * 0.75 or not len(moves):
             return name, counter
     return "row", Column(loss.rows, np.arange(len(loss), dtype=float))
+
+
+def _is_per_epoch(table: Table, loss: Column) -> bool:
+    """Whether each value of the loss has an epoch of its own. A log that counts nothing is a history like Keras's."""
+    if epochs := _counters(table, epoch_columns(table), loss):
+        return bool(np.diff(next(iter(epochs.values())).at(loss.rows)).all())
+    return not step_columns(table) and not epoch_columns(table) and any(map(is_validation, table.columns))
 
 
 def _counters(table: Table, names: list[str], loss: Column) -> dict[str, Column]:

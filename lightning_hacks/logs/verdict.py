@@ -38,6 +38,7 @@ def diagnose_run(
             lr=_rates(line, table.columns[choice.lr]) if choice.lr else None,
             chance=chance,
             total_steps=table.total_steps,
+            per_epoch=line.is_per_epoch,
             name=name,
             **(validation if line is lines[0] and name != choice.monitor else {}),
         )

@@ -39,6 +39,8 @@ class Context:
     """How many points make an epoch, if each epoch has the same batches in the same order."""
     stepped_per_epoch: bool = False
     """Whether the schedulers are known to be stepped once per epoch."""
+    per_epoch: bool = False
+    """Whether each point stands for a whole epoch, so that a few of them make a run."""
     has_ended: bool = False
     """Whether this is the last look, so that there is no more to wait for."""
 

@@ -1,10 +1,11 @@
 """A loss that goes up and stays up."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from lightning_hacks.findings import Rule
+from lightning_hacks.findings import Finding, Rule
 from lightning_hacks.rules.curves import stats
 from lightning_hacks.rules.curves.context import Context, Episode
 from lightning_hacks.rules.curves.schedule import was_restarted
@@ -23,6 +24,8 @@ DIVERGENCE = Rule(
 )
 
 MIN_POINTS = 16  # a blow-up in the first few steps often settles by itself
+SETTLED = 96  # points before which a dip may be a run of easy batches or the first trough of a wave, and no best level
+SHORT_RUN = 32  # the same for a run that has ended, so that nothing more will tell
 SUDDEN, LAST_GASP = 32, 3  # points that show a blow-up too fresh for the bins, and the same at the end of a run
 BLOWN_UP = 2  # times the first loss
 BLOWN_UP_IN_A_GAME = 5  # a healthy generator's loss rises severalfold while its critic learns
@@ -33,6 +36,8 @@ BEYOND_NOISE = 5  # standard deviations; the best of 16 levels is about two belo
 
 def divergence(curve: Curve, context: Context) -> Episode | None:
     means = curve.bins[MEAN]
+    if context.per_epoch and context.has_ended and curve.count < SHORT_RUN:
+        return _in_few_epochs(curve, context)
     if curve.count < MIN_POINTS:
         return None
     width = max(4, len(means) // 16)
@@ -46,7 +51,7 @@ def divergence(curve: Curve, context: Context) -> Episode | None:
         return None
     if _has_blown_up(curve, context, first, now):
         low, whence = first, "it began with"
-    elif not context.adversarial and _has_relapsed(curve, best, now, width):
+    elif not context.adversarial and _has_relapsed(curve, context, best, now, width):
         low, whence = (
             best,
             f"it had reached by step {curve.bins[LAST, (levels.argmin() + 1 - len(levels)) * width - 1]:.0f}",
@@ -56,11 +61,28 @@ def divergence(curve: Curve, context: Context) -> Episode | None:
     halfway = math.sqrt(low * now) if low > 0 else (low + now) / 2
     below = np.flatnonzero(levels < halfway)
     since = int(curve.bins[FIRST, min(-1, (below[-1] + 1 - len(levels)) * width)] if len(below) else curve.start)
-    message = f"{context.name} has risen to {levels[-1]:.4g} from the {low:.4g} {whence}."
-    finding = DIVERGENCE.finding(
-        message, subject=context.name, step=curve.now, since=since, lasted=curve.now - since, level=levels[-1], low=low
-    )
+    finding = _finding(curve, context, since, levels[-1], low, whence)
     return Episode(finding, since, min(halfway, low + abs(low) / 4))
+
+
+def _in_few_epochs(curve: Curve, context: Context) -> Episode | None:
+    """The mean of an epoch is a level of its own, with little noise."""
+    if curve.count <= LAST_GASP:
+        return None
+    means, steps = curve.bins[[MEAN, FIRST]]
+    at = 0 if context.adversarial else int(means.argmin())
+    low, now, factor = means[at], means[-LAST_GASP:].min(), BLOWN_UP_IN_A_GAME if context.adversarial else BLOWN_UP
+    is_large = 0 < factor * low <= now and now - low > GIVEN_BACK * (means[0] - low)
+    if not is_large or (now < means[0] and was_restarted(curve.bins[RATE])):
+        return None
+    since, whence = int(steps[at + (means[at:] >= factor * low).argmax()]), f"it had at step {steps[at]:.0f}"
+    return Episode(_finding(curve, context, since, means[-1], low, whence), since)
+
+
+def _finding(curve: Curve, context: Context, since: int, level: float, low: float, whence: str) -> Finding:
+    message = f"{context.name} has risen to {level:.4g} from the {low:.4g} {whence}."
+    evidence: dict[str, Any] = {"since": since, "lasted": curve.now - since, "level": level, "low": low}
+    return DIVERGENCE.finding(message, subject=context.name, step=curve.now, **evidence)
 
 
 def _has_blown_up(curve: Curve, context: Context, first: float, now: float) -> bool:
@@ -78,12 +100,14 @@ def _rise(curve: Curve, low: float, high: float) -> float:
     return float(np.ptp(curve.relative(np.array([low, high]))))
 
 
-def _has_relapsed(curve: Curve, best: float, now: float, width: int) -> bool:
+def _has_relapsed(curve: Curve, context: Context, best: float, now: float, width: int) -> bool:
+    if curve.count < (SHORT_RUN if context.has_ended else SETTLED):
+        return False
     rise, fall, means = now - best, curve.first - best, curve.bins[MEAN]
     unit = curve.unit(best)
     is_large = rise > max((RELAPSE - 1) * unit, GIVEN_BACK * fall) or rise > max(
         (FAR_RELAPSE - 1) * unit, FAR_GIVEN_BACK * fall
     )
-    if curve.count < 2 * MIN_POINTS or not is_large or (now < curve.first and was_restarted(curve.bins[RATE])):
+    if not is_large or (now < curve.first and was_restarted(curve.bins[RATE])):
         return False
     return _rise(curve, best, now) > BEYOND_NOISE * 1.25 * stats.noise(curve.relative(means)) / math.sqrt(width)

@@ -8,7 +8,7 @@ from lightning_hacks.record import plain
 from lightning_hacks.rules.curves.context import Episode
 from lightning_hacks.rules.curves.summary import Curve
 
-BRIEF = 0.12  # of the run: a condition that ended and took less than this did the run no harm
+BRIEF = 0.15  # of the run: a condition that ended and took less than this did the run no harm
 BEYOND_NOISE = 4  # standard errors, since the level is tested at every look
 QUIET = 0.25  # of the run without a sign of a condition, before one that has no level to cross is over
 

@@ -32,6 +32,7 @@ SWING = 0.35  # the least rise of an irregular swing, as a logarithm: about 40%
 BEYOND_NOISE = 6  # standard deviations: the whole range of a few hundred normal values
 MIN_UNDONE = 0.05  # of the whole fall, so that wobbles around nothing do not count
 REPEATS = 0.6  # correlation of a jagged curve with itself an epoch later that marks a fixed order of batches
+SMOOTH = 0.5  # correlation of successive changes: -0.5 for a pattern of batches, 0 for a sawtooth, near 1 for a wave
 
 
 class Motion(NamedTuple):
@@ -51,8 +52,9 @@ def oscillation(curve: Curve, context: Context, scale: int) -> Episode | None:
     if (power := rest @ rest) < len(rest) * MIN_AMPLITUDE**2 / 8:
         return None
     noise = stats.roughness(curve.relative(curve.tails[0][VALUE, -WINDOW:])) / math.sqrt(ZOOM**scale)
-    if scale == 0 and rest[1:] @ rest[:-1] / power < min(ZIGZAG, -ZIGZAG_ERRORS / math.sqrt(len(rest))):
+    if scale == 0 and len(zigzag := _zigzag(values, rest)):
         motion: Motion | None = Motion("zigzags", 2)
+        tail, rest = tail[:, -len(zigzag) :], zigzag
     elif (scale and power < 4 * len(rest) * noise**2) or _is_cyclic(tail[LR]):
         return None  # averaging a pattern of batches leaves a slow beat, no larger than averaged noise
     else:
@@ -60,6 +62,15 @@ def oscillation(curve: Curve, context: Context, scale: int) -> Episode | None:
     if motion is None or _is_batch_order(context, scale, rest, motion):
         return None
     return _describe(curve, context, tail, motion)
+
+
+def _zigzag(values: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """The detrended window if it zigzags, or else its later half, since a larger transient can drown the whole."""
+    for part in (rest, stats.detrended(values[-max(MIN_POINTS, len(values) // 2) :])):
+        power, least = part @ part, min(ZIGZAG, -ZIGZAG_ERRORS / math.sqrt(len(part)))
+        if power >= len(part) * MIN_AMPLITUDE**2 / 8 and part[1:] @ part[:-1] < least * power:
+            return part
+    return rest[:0]
 
 
 def _wave(rest: np.ndarray) -> Motion | None:
@@ -99,7 +110,7 @@ def _swings(values: np.ndarray, noise: float) -> Motion | None:
 def _is_cyclic(rates: np.ndarray) -> bool:
     moves = np.sign(rates[1:] - rates[:-1])
     moves = moves[np.abs(moves) == 1]
-    return np.count_nonzero(moves[1:] != moves[:-1]) >= MIN_CYCLES
+    return int(np.count_nonzero(moves[1:] != moves[:-1])) >= MIN_CYCLES
 
 
 def _is_batch_order(context: Context, scale: int, rest: np.ndarray, motion: Motion) -> bool:
@@ -109,6 +120,8 @@ def _is_batch_order(context: Context, scale: int, rest: np.ndarray, motion: Moti
         if abs(per_epoch - 1) < 0.1 or (per_epoch > 1 and epoch <= ZOOM):
             return True
     changes = np.diff(rest)
+    if changes[1:] @ changes[:-1] > SMOOTH * (changes @ changes):
+        return False
     power = np.abs(np.fft.rfft(changes - changes.mean(), 2 * len(changes))) ** 2
     top = int(power.argmax())
     power[max(0, top - 6) : top + 7], whole = 0, power.sum()

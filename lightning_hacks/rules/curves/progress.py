@@ -1,6 +1,7 @@
 """A loss that has stopped falling, never began to, or had nowhere to fall."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -42,13 +43,24 @@ TOO_EASY = Rule(
     caveat="A very high first loss, as from unscaled targets, makes an ordinary start look like this.",
 )
 
+FIXES = {
+    "converged": "Stop earlier, or add EarlyStopping.",
+    "stalled": "Try a learning rate ten times higher, and one ten times lower. If neither moves the loss, run "
+    "overfit_check on one batch, and look for frozen weights or a bounded output.",
+}
+
 MIN_POINTS = 32  # fewer cannot tell a slope from noise
-FLAT = 0.015  # of the level per doubling of the run; real runs that still improve gain 2% or more
+FEW_EPOCHS = 10  # the same for the means of whole epochs, once the run has ended
+MIN_CHECKS = 5  # validations that show a slope
+MIN_STRETCH = 8  # points from which a slope's own error can be told
+FLAT = 0.0175  # of the level per doubling of the run; real runs end flat at up to 1.4%, and healthy at 2.2% or more
 SURE = 1.5  # standard errors by which the gain must stay under FLAT
-BLURRED = 0.015  # the largest standard error with which three doublings may be called flat on the estimate alone
+BLURRED = 0.0175  # the largest standard error of the gain with which the training loss alone may be called flat
+BLURRED_AT_END = 0.03  # the same for the last look, which is taken once and so can afford more doubt
 ELBOW = 3  # how much faster the curve fell just before a short flat stretch, for that to stand out from noise
 SIGNIFICANT = 3  # standard errors: a one-sided false-alarm rate near 0.5% with a dozen groups
 STEADY = 0.08  # a gain that is this share of the whole fall is progress, however small beside the level
+CREEP = 0.008  # of the level: until the run ends, a sure gain of this much may be the slow middle of a healthy one
 PLANNED_SHARE = 0.15  # of the planned run that must be flat before it counts as waste
 SLOW_START = 100  # steps that a healthy model may take to get going, up to half of the planned run
 UNPLANNED, UNPLANNED_START = 64, 512  # points to wait in a run of unknown length, if it has fallen and if not
@@ -76,7 +88,7 @@ def plateau(curve: Curve, context: Context, val: Curve | None = None) -> Episode
         + reading,
         subject=context.name,
         step=curve.now,
-        fix="Stop earlier, or add EarlyStopping." if state == "converged" else None,
+        fix=FIXES.get(state or ""),
         since=since,
         level=fit.level,
         flat_share=share,
@@ -104,7 +116,7 @@ def at_chance(curve: Curve, context: Context) -> Episode | None:
             since, about = _onset(curve, begin, fit), "about " * (error > 0.01 * chance)
             message = f"{context.name} has sat at {late.level:#.3g} since step {since}, "
             message += f"and {about}{chance:#.3g} is {meaning}."
-            evidence = {"since": since, "level": late.level, "chance": chance}
+            evidence: dict[str, Any] = {"since": since, "level": late.level, "chance": chance}
             finding = AT_CHANCE.finding(message, subject=context.name, step=curve.now, **evidence)
             return Episode(finding, since, late.level - 2 * NEAR_CHANCE * chance)
     return None
@@ -131,7 +143,7 @@ def _flat_stretch(curve: Curve, context: Context, val: Curve | None) -> tuple[in
     """The longest of the last 7/8, 3/4 and 1/2 of the run that is flat. Noise needs the longer ones."""
     ages = curve.bins[LAST] - curve.start
     eighth, quarter, half = ages.searchsorted([ages[-1] / 8, ages[-1] / 4, ages[-1] / 2])
-    if curve.count < MIN_POINTS or len(ages) - half < stats.GROUPS:
+    if curve.count < _fewest(context) or len(ages) - half < min(stats.GROUPS, curve.count // 3):
         return None
     late = _fit(curve, half)
     if late.gain - 2 * late.error > FLAT * curve.unit(late.level):
@@ -140,23 +152,29 @@ def _flat_stretch(curve: Curve, context: Context, val: Curve | None) -> tuple[in
     for begin in (eighth,) if was_restarted(curve.bins[RATE]) else (eighth, quarter, half):
         if not _counts(curve, context, begin):
             continue
-        fit, held_out = _fit(curve, begin), _held_out_gain(val, curve.bins[FIRST, begin])
+        fit, held_out = _fit(curve, begin), _held_out_gain(val, curve.bins[FIRST, begin], context)
         unit = curve.unit(fit.level)
-        is_steady = fit.gain > max(SIGNIFICANT * fit.error, STEADY * abs(curve.first - fit.level))
+        worthwhile = min(STEADY * abs(curve.first - fit.level), math.inf if context.has_ended else CREEP * unit)
+        is_steady = fit.gain > max(SIGNIFICANT * fit.error, worthwhile)
         is_rising = -fit.gain - 2 * fit.error > 4 * FLAT * unit
-        if is_steady or is_rising or held_out > 2 * FLAT or fit.gain > max(FLAT * unit, SURE * fit.error):
+        if is_steady or is_rising or held_out > FLAT or fit.gain > max(FLAT * unit, SURE * fit.error):
             continue
-        # No gain shows. That counts if the noise could not hide one, or if something else bears it out.
+        # No gain shows. In much noise that happens by luck at one look or another, so only validation can bear it out.
         is_sure = fit.gain + SURE * fit.error <= FLAT * unit
         is_elbow = begin == half and _fit(curve, quarter).gain > ELBOW * (FLAT * unit + fit.error)
-        if is_sure or held_out < FLAT or (fit.error < BLURRED * unit and (begin == eighth or is_elbow)):
+        blurred = BLURRED_AT_END if context.has_ended else BLURRED
+        if held_out < FLAT or (fit.error <= blurred * unit and (is_sure or begin == eighth or is_elbow)):
             return _onset(curve, begin, fit), fit
     return None
 
 
-def _held_out_gain(val: Curve | None, since: float) -> float:
+def _held_out_gain(val: Curve | None, since: float, context: Context) -> float:
     """Validation's gain per doubling as a share of its level, or NaN if it is too short or too noisy to tell."""
-    if val is None or not val.count or (bins := val.bins[:, val.bins[LAST] >= since]).shape[1] < 5:
+    if val is None or val.count < MIN_CHECKS:
+        return math.nan
+    if not context.has_ended:  # there is time to wait, so reach back rather than judge without validation
+        since = min(since, val.bins[LAST, -MIN_CHECKS])
+    if (bins := val.bins[:, val.bins[LAST] >= since]).shape[1] < MIN_CHECKS:
         return math.nan
     fit = stats.slope(bins[LAST] + 1, bins[MEAN])
     is_plain = fit.error < FLAT / 2 * abs(fit.level) or fit.gain > SIGNIFICANT * fit.error
@@ -165,13 +183,19 @@ def _held_out_gain(val: Curve | None, since: float) -> float:
 
 def _counts(curve: Curve, context: Context, begin: int) -> bool:
     """Whether the stretch from this bin on is long enough, and run at a rate high enough, for progress to be due."""
-    if curve.count < MIN_POINTS or not _is_long(curve, context, curve.now - curve.bins[FIRST, begin]):
+    if curve.count < _fewest(context) or curve.bins.shape[1] - begin < MIN_STRETCH:
+        return False
+    if not _is_long(curve, context, curve.now - curve.bins[FIRST, begin]):
         return False
     rates = curve.bins[RATE]
     peak, third = np.fmax.reduce(rates), (len(rates) - begin) // 3 + 1
     is_warming = np.fmax.reduce(rates[: begin + third]) < WARMED * peak
     is_spent = np.fmax.reduce(rates[-2 * third :]) < DECAYED * peak
     return not (is_warming or is_spent)
+
+
+def _fewest(context: Context) -> int:
+    return FEW_EPOCHS if context.per_epoch and context.has_ended else MIN_POINTS
 
 
 def _is_long(curve: Curve, context: Context, length: float) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_hacks.findings import Finding, Rule
 from lightning_hacks.rules.curves import stats
 from lightning_hacks.rules.curves.schedule import RESTART
-from lightning_hacks.rules.curves.summary import HIGH, LAST, LOW, LR, MEAN, STEP, VALUE, Curve, batch_of, place
+from lightning_hacks.rules.curves.summary import HIGH, LAST, LOW, LR, MEAN, STEP, TAIL, VALUE, Curve, batch_of, place
 
 LOSS_SPIKE = Rule(
     code="loss-spike",
@@ -33,6 +33,8 @@ RECORD, LINGERING_RECORD = 2.5, 1.5  # times the largest excursions so far; batc
 MODEST, LONG_RECORD = math.log(1.3), 256  # a one-point jump under 30% needs this many points to be judged against
 # A jump that is all of these times the level, the first loss and the median excursion counts even if it is frequent.
 HUGE_JUMP, HUGE_PEAK, HUGE_SPIKE = math.log(20), 5, 5
+ALIKE, COMMON = 0.5, 8  # share of a jump, and recent groups that hold one so large; mixup shows its range only late
+NEVER_NOISE = math.log(3)  # a jump that is not taken back however often it comes
 
 
 def spikes(curve: Curve, name: str, scale: int, after: float) -> list[Finding]:
@@ -45,7 +47,7 @@ def spikes(curve: Curve, name: str, scale: int, after: float) -> list[Finding]:
     groups = np.sort(scaled.reshape(-1, GROUP))
     middles = groups[:, GROUP // 2]
     jumps, typical, found = groups[2:, -1] - middles[1:-1], stats.median(groups[:, -1] - middles), []
-    for group in np.flatnonzero(jumps > max(MIN_JUMP, HUGE_SPIKE * typical)) + 2:
+    for group in (np.flatnonzero(jumps > max(MIN_JUMP, HUGE_SPIKE * typical)) + 2).tolist():
         begin, jump = group * GROUP, jumps[group - 2]
         at = begin + int(values[begin : begin + GROUP].argmax())
         base, peak = stats.median(values[begin - GROUP : begin]), values[at]
@@ -55,9 +57,10 @@ def spikes(curve: Curve, name: str, scale: int, after: float) -> list[Finding]:
             continue
         lingers = np.count_nonzero(scaled[at - 2 : at + 3] - middles[group - 1] > max(2 * typical, jump / 4)) >= 3
         record = 0 if after > -math.inf else _record(curve, groups[: group - lingers], tail[STEP, begin - GROUP])
-        least = _least_spike(curve, groups, typical, record, lingers)
+        least = _least_spike(curve, groups, typical, record, bool(lingers))
         is_huge = jump > HUGE_JUMP and peak > HUGE_PEAK * curve.first
-        if is_huge or (jump > least and (lingers or jump > MODEST or at >= LONG_RECORD)):
+        is_rare = jump > least and (lingers or jump > MODEST or at >= LONG_RECORD)
+        if is_huge or (is_rare and not is_commonplace(curve, base, peak)):
             found.append(_spike(name, tail[:, at], base, is_exact=scale == 0))
             after = tail[STEP, min(at + 2 * GROUP, len(values) - 1)]
     return found
@@ -92,6 +95,21 @@ def _spike(name: str, point: np.ndarray, base: float, is_exact: bool) -> Finding
     batch, where = (batch_of(point), f"at {place(point)}") if is_exact else (None, f"around step {step}")
     message = f"{name} jumped from {base:.4g} to {peak:.4g} {where}, and came back."
     return LOSS_SPIKE.finding(message, subject=name, step=step, batch=batch, peak=peak, baseline=base)
+
+
+def is_commonplace(curve: Curve, base: float, peak: float) -> bool:
+    """Whether the run has lately had so many jumps of this size, as a ratio and as a difference, that it was noise."""
+    values = curve.tails[0][VALUE, -TAIL:]
+    pairs = np.sort(values[len(values) % GROUP :].reshape(-1, GROUP))[:, [GROUP // 2 - 1, -1]]
+    jump = np.array([[base, peak]])
+    (ratio,) = np.diff(curve.relative(jump))
+    alike = (np.diff(pairs) > ALIKE * (peak - base)) & (np.diff(curve.relative(pairs)) > ALIKE * ratio)
+    return bool(ratio < NEVER_NOISE and np.count_nonzero(alike) >= COMMON)
+
+
+def as_noise(finding: Finding, now: int) -> Finding:
+    message = finding.message + " Such jumps have since proved to be this run's batch noise."
+    return replace(finding, message=message, severity="info", resolved_at=now)
 
 
 def recurring(first: Finding, count: int, latest: list[int]) -> Finding:

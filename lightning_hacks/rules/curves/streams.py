@@ -34,6 +34,11 @@ _FEWEST_POINTS = {
     oscillation.OSCILLATION: oscillation.MIN_POINTS,
     schedule.SCHEDULE: schedule.MIN_POINTS,
 }
+_FEWEST_EPOCHS = _FEWEST_POINTS | {
+    progress.AT_CHANCE: progress.FEW_EPOCHS,
+    progress.PLATEAU: progress.FEW_EPOCHS,
+    divergence.DIVERGENCE: divergence.LAST_GASP + 1,
+}
 
 
 @dataclass
@@ -138,14 +143,14 @@ class Training(Stream):
         context, count = self.context, self.curve.count
         if rule is values.NON_FINITE and not count:
             return "no training loss"
-        if count < (fewest := _FEWEST_POINTS.get(rule, 0)):
+        if count < (fewest := (_FEWEST_EPOCHS if context.per_epoch else _FEWEST_POINTS).get(rule, 0)):
             return f"needs {fewest} finite points of the training loss, and has {count}"
         if rule is values.NEGATIVE_LOSS and not context.non_negative:
             return "the loss is not of a kind known to stay above zero"
         if context.adversarial and rule in (progress.AT_CHANCE, progress.PLATEAU, progress.TOO_EASY):
             return "an adversarial loss is not expected to fall"
         if rule is progress.AT_CHANCE and not context.chance:
-            return "the chance level of this loss is not known"
+            return "the chance level of this loss is not known; the option `chance` sets it"
         if rule is schedule.SCHEDULE and np.isnan(self.curve.bins[RATE]).all():
             return "the learning rate is not known"
         return None
@@ -158,7 +163,7 @@ class Training(Stream):
 
     def _look(self, is_due: bool) -> list[Verdict]:
         curve, context, episodes = self.curve, self.context, self.episodes
-        if curve.count < divergence.MIN_POINTS:
+        if curve.count < divergence.MIN_POINTS and not (context.has_ended and context.per_epoch):
             return []
         # Between two looks of a long run, each scale is examined as often as half of its tail is new.
         scales = [k for k in range(len(curve.tails)) if is_due or curve.count % (ZOOM**k * TAIL // 2) == 0]
@@ -202,7 +207,11 @@ class Training(Stream):
             for spike in spikes.spikes(self.curve, self.context.name, scale, seen["steps"][-1] if seen else -np.inf):
                 seen = self.notes.setdefault("spikes", {"first": plain(vars(spike)), "count": 0, "steps": []})
                 seen["count"], seen["steps"] = seen["count"] + 1, [*seen["steps"][-9:], spike.step]
+                jump = [float(spike.evidence[key]) for key in ("baseline", "peak")]
+                seen["largest"] = max(seen.get("largest", jump), jump, key=lambda each: each[1] - each[0])
                 verdicts.append(spikes.recurring(Finding(**seen["first"]), seen["count"], seen["steps"]))
+        if (seen := self.notes.get("spikes")) and spikes.is_commonplace(self.curve, *seen["largest"]):
+            verdicts.append(spikes.as_noise(Finding(**self.notes.pop("spikes")["first"]), self.curve.now))
         return verdicts
 
 
