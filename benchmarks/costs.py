@@ -104,11 +104,8 @@ def one_fit(watched, width=64, depth=2, steps=200, size=20_000):
             enable_model_summary=False,
         )
         trainer.fit(module, train, val)
-        return (
-            watch.seconds,
-            time.process_time() - began - watch.seconds,
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        )
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return watch.seconds, time.process_time() - began - watch.seconds, peak
 
 
 def fresh_fit(watched=True, **options):

@@ -114,16 +114,17 @@ class StopRule:
         losses = np.array(self._losses)
         tolerance = _tolerance(losses, self.min_delta)
         flat = _stalled(losses, tolerance + _noise(losses, len(losses) // 4, tolerance)) * self._stride
-        if self.checks < SLOW_START * (self.checks + left) and _is_unmoved(self._losses):
+        if not left or (self.checks < SLOW_START * (self.checks + left) and _is_unmoved(self._losses)):
             return
         if flat >= max(OPEN_PLATEAU if self.budget is None else PLATEAU, PLATEAU_SHARE * self.checks):
             self.reason = f"gained nothing beyond its noise in its last {flat} checks"
             return
         self.evidence = signs(losses, self._train, left / self._stride, tolerance)
         if np.dot(WEIGHTS, self.evidence) > self.threshold:
-            ahead = "more training is" if self.budget is None else f"the {left} checks left are"
+            ahead = "more training is" if self.budget is None else f"the remaining {left} checks are"
             stalled = _stalled(losses, tolerance) * self._stride
-            self.reason = f"gained no more than {tolerance:.2g} in its last {stalled} checks, and {ahead} unlikely to"
+            lately = f"gained no more than {tolerance:.2g} in its last {stalled} checks"
+            self.reason = f"{lately}, and {ahead} unlikely to do better"
 
 
 def signs(losses: np.ndarray, train: list[float], left: float, tolerance: float) -> list[float]:

@@ -16,16 +16,15 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from lightning_hacks import distributed, files
-from lightning_hacks.callbacks.failing import fail
 from lightning_hacks.callbacks.observer import Observer
-from lightning_hacks.callbacks.recorder import WINDOW, Recorder
-from lightning_hacks.findings import Finding
+from lightning_hacks.callbacks.recorder import Recorder
+from lightning_hacks.findings import Finding, FindingError
 from lightning_hacks.measure.buffers import BufferBackup
 from lightning_hacks.measure.model_state import local
 from lightning_hacks.measure.nests import map_tensors
 from lightning_hacks.measure.sandbox import swap
 from lightning_hacks.rules.stopping import BAD_STEP, StepHistory
-from lightning_hacks.run import Run
+from lightning_hacks.run import WINDOW, Run
 
 MANUAL_BATCHES = 16  # held for saving under manual optimisation, where the length of an accumulation is unknown
 
@@ -203,7 +202,7 @@ class BadStepGuard(Observer):
         run.report(skip)
         if self._streak >= self.max_skips:
             Recorder.of(run.trainer).together()
-            fail(run, f"bad-step: the run failed with max_skips={self.max_skips}. {skip.message} {skip.fix}")
+            raise FindingError(f"bad-step: the run failed with max_skips={self.max_skips}. {skip.message} {skip.fix}")
 
     def _save_batches(self, run: Run, skip: Finding) -> str:
         """The ranks that met the fault save their batches. Returns the sentence that says where."""

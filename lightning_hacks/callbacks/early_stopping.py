@@ -13,10 +13,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_hacks import distributed
 from lightning_hacks.callbacks import best_weights
 from lightning_hacks.callbacks.auto_patience import AutoPatience
-from lightning_hacks.callbacks.failing import fail
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.callbacks.recorder import Recorder
-from lightning_hacks.findings import Finding, unknown
+from lightning_hacks.findings import Finding, FindingError, unknown
 from lightning_hacks.measure import allowance, model_state, monitored
 from lightning_hacks.record import plain
 from lightning_hacks.render import terminal
@@ -326,7 +325,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         best_weights.spare_checkpoints(run.trainer)
         for each in _family(run.trainer):
             each._conclude(run)
-        fail(run, f"{failure.code} at step {failure.step}: {failure.message} {failure.fix}")
+        raise FindingError(f"{failure.code} at step {failure.step}: {failure.message} {failure.fix}")
 
     def _conclude(self, run: Run) -> None:
         was_training, self._training = self._training, False

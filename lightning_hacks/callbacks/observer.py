@@ -12,7 +12,7 @@ from lightning_hacks.findings import Finding, Rule, names_unknown_arguments
 from lightning_hacks.run import Run
 
 
-class Callback(lightning.Callback, pytorch_lightning.Callback):
+class Callback(lightning.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """A callback for both import paths, which costs nothing in the per-step hooks that it does not define.
 
     Lightning opens a profiler context around every hook of every callback, unless the hook is not callable. For eight

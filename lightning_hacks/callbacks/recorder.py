@@ -2,8 +2,9 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_hacks import distributed
@@ -52,6 +53,16 @@ class Recorder(Callback):
         self.observers = [each for each in self.observers if each in (*trainer.callbacks, *self.members)]
         self.publisher.prepare(self.observers, fitting=stage == "fit")
         self.run.alone = False
+        if hasattr(trainer.strategy.launcher, "_start_method"):
+            trainer._run_stage = partial(self._run_spawned, trainer._run_stage)
+
+    def _run_spawned(self, run_stage: Callable[[], Any]) -> Any:
+        """Under `ddp_spawn`, Lightning calls `on_exception` in the parent alone, which has no record."""
+        try:
+            return run_stage()
+        except BaseException as error:
+            self.on_exception(self.run.trainer, self.run.module, error)
+            raise
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self._open()

@@ -14,7 +14,7 @@ from tests.zoo.data import PAD, VOCAB, split
 
 def mlp(*widths, act=nn.ReLU, norm=None):
     layers = [nn.Flatten()]
-    for n_in, n_out in itertools.pairwise(widths):
+    for n_in, n_out in itertools.pairwise(widths[:-1]):
         layers += [nn.Linear(n_in, n_out), *([norm(n_out)] if norm else []), act()]
     return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
 

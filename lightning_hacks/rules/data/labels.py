@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from lightning_hacks.findings import Rule, Verdict
-from lightning_hacks.rules.symptoms import STALLED
+from lightning_hacks.rules.symptoms import STALLED, UNSTABLE
 
 CLASS_IMBALANCE = Rule(
     code="class-imbalance",
@@ -23,7 +23,7 @@ LABEL_ORDER = Rule(
     why="Each stretch of batches overwrites what the last one taught, and the model ends biased to the final class.",
     fix="Pass shuffle=True to the training DataLoader, or shuffle the stream through a large buffer.",
     caveat="A curriculum or a continual-learning schedule is ordered on purpose.",
-    explains=("overfitting", "update-ratio", "oscillation", "loss-spike", "class-imbalance", *STALLED),
+    explains=("overfitting", "update-ratio", *UNSTABLE, "class-imbalance", *STALLED),
 )
 
 LOPSIDED = (0.85, 0.7)  # for two classes and for more: the majority's share that passes for a good accuracy
