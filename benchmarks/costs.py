@@ -8,6 +8,7 @@ Each fit of `fixed`, `memory` and `scaling` has a fresh process, so that imports
 import contextlib
 import io
 import logging
+import os
 import resource
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import torch
@@ -130,6 +132,7 @@ def fixed():
         print(f"100 steps, {name}: {ours:.2f} s, the time of {100 * ours / rest:.0f} steps")
 
 
+@mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072")  # or freed blocks linger, and peaks vary by 5%
 def memory():
     bare, watched = (fresh_fit(watched, width=2048, depth=24, steps=9)[2] for watched in (False, True))
     print(f"peak memory, 100M parameters: {watched:.0f} MB against {bare:.0f} MB, {watched / bare:.3f}x")

@@ -94,7 +94,7 @@ class Observer(Callback):
         """Training has ended without a crash, and the weights are final."""
 
     def describe(self, run: Run) -> None:
-        """The report is about to be written, on rank 0 alone: bring this observer's `run.record.sections` up to date."""
+        """The report is about to be written, on rank 0 alone: update this observer's `run.record.sections`."""
 
     def screen(self, finding: Finding) -> bool:
         """Whether the user wants to hear of this finding."""

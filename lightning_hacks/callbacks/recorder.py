@@ -143,7 +143,7 @@ class Recorder(Callback):
             self._close()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """Judge first, so that a stop comes before the file is written. Lightning took the states too early for that."""
+        """Judge first, so that a stop comes before the file is written. The states were taken before that."""
         if self._training and self._unjudged:
             self.together()
             checkpoint["callbacks"].update(
