@@ -123,5 +123,6 @@ def test_report_rebuilds_the_same_page(capsys):
 
 
 def test_help_and_explain_import_no_framework():
-    code = "import sys; from lightning_hacks.cli import main; main(['explain']); print({*sys.modules} & {'torch', 'scipy'})"
+    code = "import sys; from lightning_hacks.cli import main; main(['explain']); "
+    code += "print({*sys.modules} & {'torch', 'scipy'})"
     assert python("-c", code).splitlines()[-1] == "set()"

@@ -78,7 +78,7 @@ def resnet(fault):
 
 
 def sentences():
-    found = [each for each in dict.fromkeys(re.findall(r"[A-Z][a-z ,]{30,120}\.", " ".join(MANUAL.split())))]
+    found = list(dict.fromkeys(re.findall(r"[A-Z][a-z ,]{30,120}\.", " ".join(MANUAL.split()))))
     return [found[index] for index in torch.randperm(len(found))[:240]]
 
 

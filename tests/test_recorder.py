@@ -39,7 +39,8 @@ def test_the_report_goes_to_the_loggers_folder_and_findings_to_tensorboard():
     short_fit(Planted(), logger=TensorBoardLogger("logs"))
     (finding,) = load_report("logs/lightning_logs/version_0").findings
     assert (finding.code, finding.step, finding.rank) == ("plateau", 2, None)
-    (event,) = EventAccumulator("logs/lightning_logs/version_0").Reload().Tensors("hacks/findings/plateau/net.1.weight/text_summary")
+    events = EventAccumulator("logs/lightning_logs/version_0").Reload()
+    (event,) = events.Tensors("hacks/findings/plateau/net.1.weight/text_summary")
     assert event.step == 2 and b"secret __sample__ | 7" in event.tensor_proto.string_val[0]
 
 

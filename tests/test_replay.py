@@ -16,7 +16,7 @@ from lightning_hacks.measure.nests import map_tensors, tensors
 from lightning_hacks.measure.replay import replay
 from lightning_hacks.measure.sandbox import undisturbed
 from lightning_hacks.measure.task import infer_task
-from tests.helpers import Classifier, digits
+from tests.helpers import Classifier, digits, fit, loaders
 
 
 def batch():
@@ -71,6 +71,37 @@ def test_a_replay_leaves_no_mark():
     assert not module.confusion.any() and module.meters["loss"].total == 0 and module.accuracy.tp.sum() == 0
     assert module.net.training and module.net[1].bias.requires_grad and module.net[1].weight.grad.all()
     assert not {"last", "log"} & vars(module).keys()
+
+
+GENERATOR, CALLS = np.random.default_rng(0), 0
+
+
+def jitter():
+    global CALLS
+    CALLS += 1
+    return GENERATOR.random()
+
+
+def test_state_outside_the_module_is_put_back_too():
+    seen, count, stream = [], 0, torch.Generator()
+
+    class Scattered(Classifier):
+        history = []  # noqa: RUF012
+
+        def training_step(self, batch, batch_idx):
+            nonlocal count
+            count += 1
+            seen.append(batch_idx)
+            self.history.append(batch_idx)
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+            return super().training_step(batch, batch_idx) + jitter() + torch.rand((), generator=stream)
+
+    module = Scattered()
+    trainer = fit(module, loaders(), limit_train_batches=2)
+    calls = CALLS
+    assert replay(module, batch()).loss == replay(module, batch()).loss
+    assert (seen, module.history, count, CALLS) == ([0, 1], [0, 1], 2, calls)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.81 * module.lr)
 
 
 def test_hooks_and_weights_are_put_back_after_an_exception():

@@ -63,7 +63,7 @@ def undisturbed(module: Any, *, seed: int | None = None, all_ranks: bool = False
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not sharded:
             stack.enter_context(distributed.hidden())
-        snapshot = stack.enter_context(Snapshot(module, weights=not sharded))
+        snapshot = stack.enter_context(Snapshot(module, *_trainers_state(module._trainer), weights=not sharded))
         _mute(stack, module, snapshot.helpers)
         yield
 
@@ -75,6 +75,13 @@ def swap(stack: ExitStack, owner: Any, **attributes: Any) -> None:
     for name in attributes:
         stack.callback(own.pop, name)
     own.update(attributes)
+
+
+def _trainers_state(trainer: Any) -> list[Any]:
+    """What steps and transfer hooks change through the Trainer: learning rates, and the data module."""
+    if trainer is None:
+        return []
+    return [trainer.datamodule, *(group for each in trainer.optimizers for group in each.param_groups)]
 
 
 def _mute(stack: ExitStack, module: Any, steppers: list[Any]) -> None:

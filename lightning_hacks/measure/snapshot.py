@@ -6,28 +6,34 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from operator import is_
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import Dataset
 
 from lightning_hacks.findings import Skip
+from lightning_hacks.measure import scopes
 
 DEPTH = 5  # levels of containers and helper objects below a module; a meter in a dict of lists is at 4
 WIDTH = 1000  # a longer container is data: it is restored, but its members are not followed
 SMALL = 2**20  # bytes up to which an array is copied up front, and a tensor's saved copy stays on its device
+ARRAYS = 2**24  # bytes of arrays that are copied in all
 
 # Objects from these packages belong to the training machinery or to other threads, not to the user's model.
 _MACHINERY = {"torch", "lightning", "lightning_fabric", "pytorch_lightning", "lightning_hacks", "tensorboardX", "tqdm"}
 _TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml"}
 _FOREIGN = _MACHINERY | _TRACKERS | (sys.stdlib_module_names - {"types", "argparse", "collections"})
+_GENERATORS = torch.Generator | np.random.RandomState | np.random.Generator | random.Random
+_FOLLOWED = dict | list | set | deque | np.ndarray | Tensor | nn.Module | FunctionType | _GENERATORS
 _ATOMS = {bool, int, float, str, type(None)}
 
 
 class Snapshot(TorchDispatchMode):
-    """Remembers what is reachable from `root`, and restores it on exit.
+    """Remembers what is reachable from `roots`, or from the user's code in them, and restores it on exit.
 
     A tensor is copied only when an operator is about to write to it, so the weights cost nothing unless the step
     changes them, as a momentum teacher's update does. With `weights=False` parameters are left to their owner, which
@@ -36,7 +42,7 @@ class Snapshot(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, root: nn.Module, *, weights: bool = True) -> None:
+    def __init__(self, *roots: Any, weights: bool = True) -> None:
         super().__init__()
         self.helpers: list[Any] = []
         """The optimizers and schedulers that were found among the attributes."""
@@ -46,7 +52,10 @@ class Snapshot(TorchDispatchMode):
         self._tensors: list[tuple[Tensor, Tensor, bool, Tensor | None]] = []
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._undo: list[Callable[[], Any]] = []
-        self._visit(root, 0)
+        self._variables: list[scopes.Variable] = []
+        self._copied = 0
+        for root in roots:
+            self._visit(root, 0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -66,6 +75,9 @@ class Snapshot(TorchDispatchMode):
                 tensor.data = data
             tensor.requires_grad = requires_grad
             tensor.grad = grad
+        for variable in reversed(self._variables):
+            if variable.read() is not variable.value:
+                variable.write(variable.value)
         for container, saved in self._containers:
             if container or saved:
                 _refill(container, saved)
@@ -83,14 +95,20 @@ class Snapshot(TorchDispatchMode):
             if not self._weights:
                 self._seen.add(id(value._parameters))
             self._visit(vars(value), 0)
+            self._visit(type(value), 0)
         elif isinstance(value, Tensor):
             self._visit_tensor(value)
-        elif depth > DEPTH:
+        elif depth > DEPTH or isinstance(value, Dataset):
             return
+        elif isinstance(value, type | FunctionType):
+            self._visit_scope(value, depth)
+        elif isinstance(value, MethodType):
+            self._visit(value.__self__, depth)
         elif isinstance(value, dict | list | set | deque | tuple):
             self._visit_container(value, depth)
         elif isinstance(value, np.ndarray):
-            if value.flags.writeable and value.nbytes <= SMALL:
+            if value.flags.writeable and value.nbytes <= min(SMALL, ARRAYS - self._copied):
+                self._copied += value.nbytes
                 self._undo.append(partial(np.copyto, value, value.copy()))
         elif isinstance(value, torch.Generator | np.random.RandomState):
             self._undo.append(partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
@@ -102,6 +120,18 @@ class Snapshot(TorchDispatchMode):
             self.helpers.append(value)
         elif type(value).__module__.partition(".")[0] not in _FOREIGN and hasattr(value, "__dict__"):
             self._visit(vars(value), depth)
+
+    def _visit_scope(self, owner: type | FunctionType, depth: int) -> None:
+        if not scopes.is_users(owner):
+            return
+        for base in getattr(owner, "__bases__", ()):
+            self._visit(base, depth)
+        for variable in scopes.variables(owner):
+            self._variables.append(variable)
+            if (stand_in := _stand_in(variable.value)) is not variable.value:
+                variable.write(stand_in)
+            elif isinstance(variable.value, _FOLLOWED) or scopes.is_users(type(variable.value)):
+                self._visit(variable.value, depth + 1)
 
     def _visit_container(self, container: Any, depth: int) -> None:
         if isinstance(container, dict):
