@@ -31,6 +31,23 @@ def test_a_slow_middle_is_no_plateau_until_the_run_ends_in_it():
     assert found(diagnose(noisy(creep, 0.005)), "plateau").step == 1999
 
 
+def test_a_loss_that_creeps_down_from_chance_is_not_at_chance():
+    loss = noisy(np.linspace(2.31, 2.0, 1500), 0.02)
+    assert not diagnose(loss, chance=math.log(10), total_steps=1500).findings
+
+
+def test_tasks_that_take_turns_are_no_oscillation_while_both_are_learned():
+    turns = np.exp(0.07 * (-1) ** np.arange(200))
+    assert not alarms(diagnose(noisy(np.geomspace(1.1, 0.4, 200) * turns, 0.02)))
+    assert "oscillation" in alarms(diagnose(noisy(turns, 0.02)))
+
+
+def test_a_short_chance_rhythm_in_batch_noise_is_no_wave():
+    loss = noisy(falling(200))
+    loss[:56] *= 1 + 0.08 * np.cos(2 * np.pi * np.arange(56) / 3.2)
+    assert not diagnose(loss).findings
+
+
 def test_a_stalled_run_is_not_only_told_to_lower_its_rate():
     assert "higher" in found(diagnose(noisy(np.full(300, 5.0))), "plateau").fix
 

@@ -24,7 +24,8 @@ OSCILLATION = Rule(
 MIN_POINTS = 48  # with fewer, white noise passes the tests below more than once in 10,000 looks
 WINDOW = 384  # points of one scale that are examined
 ZIGZAG, ZIGZAG_ERRORS = -0.5, 5  # correlation of neighbours, and its standard errors from white noise
-FEW_WAVES_SHARE = 0.7  # smoothed noise puts half of its variance in a few slow cycles by accident
+FEW_WAVES_SHARE = 0.7  # smoothed noise puts half of its variance in a few slow cycles by accident, as do few points
+FEW_POINTS = 80  # batch noise in a real run reached WAVE_SHARE in 52 points
 WAVE_SHARE = 0.5  # of the variance around the trend that one frequency must hold
 MIN_CYCLES = 4  # a wandering curve often shows two or three
 MIN_AMPLITUDE = 0.1  # of the level, from trough to crest
@@ -68,16 +69,24 @@ def _zigzag(values: np.ndarray, rest: np.ndarray) -> np.ndarray:
     """The detrended window if it zigzags, or else its later half, since a larger transient can drown the whole."""
     for part in (rest, stats.detrended(values[-max(MIN_POINTS, len(values) // 2) :])):
         power, least = part @ part, min(ZIGZAG, -ZIGZAG_ERRORS / math.sqrt(len(part)))
-        if power >= len(part) * MIN_AMPLITUDE**2 / 8 and part[1:] @ part[:-1] < least * power:
+        is_zigzag = power >= len(part) * MIN_AMPLITUDE**2 / 8 and part[1:] @ part[:-1] < least * power
+        if is_zigzag and not _outruns(values[-len(part) :], part):
             return part
     return rest[:0]
+
+
+def _outruns(values: np.ndarray, rest: np.ndarray) -> bool:
+    """Whether the loss fell by more than a small zigzag is high, as when two tasks take turns and both are learned."""
+    half = len(values) // 4 * 2
+    fall = 2 * (values[:half].mean() - values[-half:].mean())
+    return bool(min(fall, SWING) > 2 * np.abs(rest).mean())
 
 
 def _wave(rest: np.ndarray) -> Motion | None:
     power = np.abs(np.fft.rfft(rest)) ** 2
     cycles = int(power.argmax())
     near = power[cycles - 1 : cycles + 2]
-    share = WAVE_SHARE if cycles > MIN_CYCLES + 1 else FEW_WAVES_SHARE
+    share = WAVE_SHARE if cycles > MIN_CYCLES + 1 and len(rest) >= FEW_POINTS else FEW_WAVES_SHARE
     if cycles < MIN_CYCLES or cycles > len(rest) / 2.9 or near.sum() < share * power.sum():
         return None
     # A step or a kink puts its power at the lowest frequencies, and all of it in one part of the window.

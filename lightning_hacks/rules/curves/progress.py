@@ -112,7 +112,8 @@ def at_chance(curve: Curve, context: Context) -> Episode | None:
         return None
     for chance, error, meaning in levels:
         slack = near * chance + (2 * math.hypot(error, late.error / 2) if context.chance else 0)
-        if -slack < late.level - chance < (2 if context.chance else 1) * slack:
+        is_leaving = fit.gain > SIGNIFICANT * fit.error and late.level < (1 - NEAR_LN_K) * chance - 2 * error
+        if not is_leaving and -slack < late.level - chance < (2 if context.chance else 1) * slack:
             since, about = _onset(curve, begin, fit), "about " * (error > 0.01 * chance)
             message = f"{context.name} has sat at {late.level:#.3g} since step {since}, "
             message += f"and {about}{chance:#.3g} is {meaning}."
