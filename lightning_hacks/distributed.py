@@ -12,16 +12,27 @@ from torch import nn
 SLOT = 8192  # bytes a rank; a window's losses or verdicts fit, so that the usual exchange is one collective
 
 
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def is_active() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return _has_group() and dist.get_world_size() > 1
 
 
 def is_sharded(module: nn.Module) -> bool:
     """Whether running `module` needs the other ranks: FSDP in either form, tensor parallelism or DeepSpeed stage 3."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return False
-    marks = ("device_mesh", "_fsdp_flattened", "ds_id")
-    return any(hasattr(weight, mark) for weight in module.parameters() for mark in marks)
+    return _has_group() and any(hasattr(each, "device_mesh") or is_flattened(each) for each in module.parameters())
+
+
+def is_flattened(weight: torch.Tensor) -> bool:
+    """Whether it is a shard that has lost its layer's shape, as under the first FSDP and DeepSpeed stage 3."""
+    return hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_id")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a distributed tensor, or the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def exchange(value: Any, device: torch.device) -> list[Any]:
@@ -58,7 +69,7 @@ def meet(place: tuple[int, int], value: Any, device: torch.device) -> list[Any] 
 @contextmanager
 def hidden() -> Iterator[None]:
     """Hide the process group. SyncBatchNorm, metrics and `self.all_gather` then work locally, and cannot hang."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _has_group():
         yield
         return
     world, dist.GroupMember.WORLD = dist.GroupMember.WORLD, None

@@ -18,7 +18,7 @@ from lightning_hacks.measure.sandbox import forked_rng, swap, undisturbed
 from lightning_hacks.measure.task import infer_task
 from lightning_hacks.measure.trace import Trace, owner
 from lightning_hacks.rules.loss_inputs import logit_mismatch, loss_broadcast
-from lightning_hacks.rules.training import listed
+from lightning_hacks.rules.wording import listed
 
 RATES = (3e-3, 1e-4)  # Adam's: the first suits small fresh models, the second large or pretrained ones
 WARM_UP = 10  # steps

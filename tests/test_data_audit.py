@@ -8,7 +8,7 @@ from hypothesis.strategies import integers
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_hacks import BatchInspector, DataAudit, load_report
-from lightning_hacks.measure import sample
+from lightning_hacks.measure import rows as sampling
 from lightning_hacks.rules.data import labels, noise
 from lightning_hacks.rules.data.rows import Part, Rows
 from tests.data_programs import audit, classify, found, mlp, table
@@ -42,11 +42,11 @@ def test_unrelated_labels_seldom_look_related():
 
 @pytest.mark.parametrize("shape", [(10,), (3, 64, 64), (2, 9000)])
 def test_a_sample_stops_growing(shape):
-    taken, batch = sample.Sample(sample.Layout(["x"])), {"x": torch.rand(100, *shape)}
+    taken, batch = sampling.Sample(sampling.Layout(["x"])), {"x": torch.rand(100, *shape)}
     while not taken.full:
         taken.add(batch, 0)
     rows = taken.read(10**6)
-    assert len(rows) <= 1.125 * sample.MAX_ROWS and rows.table.size <= 1.125 * sample.MAX_VALUES
+    assert len(rows) <= 1.125 * sampling.MAX_ROWS and rows.table.size <= 1.125 * sampling.MAX_VALUES
 
 
 def test_the_dataset_is_read_no_more_than_in_a_bare_fit():
@@ -76,7 +76,7 @@ def test_checks_that_lack_their_data_say_so():
 
 
 def test_batches_too_large_to_keep_are_scored_in_validation(monkeypatch):
-    monkeypatch.setattr(sample, "KEPT_BYTES", 0)
+    monkeypatch.setattr(sampling, "KEPT_BYTES", 0)
     y = torch.arange(1000) % 20 == 0
     record = audit(*classify(torch.randn(1000, 10) + 0.4 * y[:, None], y), max_epochs=3)
     assert found(record, "class-imbalance").evidence["recall"] < 0.25

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_hacks import distributed
+from lightning_hacks.distributed import local
 from lightning_hacks.measure import allowance
+from lightning_hacks.measure.arrays import on_one_device
 from lightning_hacks.measure.lr_outlook import LrOutlook
-from lightning_hacks.measure.model_state import local
 from lightning_hacks.stop_rule import StopRule
 
 
@@ -32,7 +33,7 @@ class AutoPatience:
     def drain(self) -> tuple[float, int]:
         """The sum and number of this rank's finite losses since the last call."""
         losses, self._losses = self._losses, []
-        values = torch.stack([local(loss).reshape(()) for loss in losses]).tolist() if losses else []
+        values = torch.stack(on_one_device([local(loss).reshape(()) for loss in losses])).tolist() if losses else []
         finite = [value for value in values if math.isfinite(value)]
         return sum(finite), len(finite)
 

@@ -18,10 +18,10 @@ from torch import Tensor
 from lightning_hacks import distributed, files
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.callbacks.recorder import Recorder
+from lightning_hacks.distributed import local
 from lightning_hacks.findings import Finding, FindingError
+from lightning_hacks.measure.arrays import host_copy
 from lightning_hacks.measure.buffers import BufferBackup
-from lightning_hacks.measure.model_state import local
-from lightning_hacks.measure.nests import map_tensors
 from lightning_hacks.measure.sandbox import swap
 from lightning_hacks.rules.stopping import BAD_STEP, StepHistory
 from lightning_hacks.run import WINDOW, Run
@@ -210,7 +210,7 @@ class BadStepGuard(Observer):
         if rank in skip.evidence["ranks"]:
             path = files.join(run.folder, "bad-steps", f"step-{run.step}-rank-{rank}.pt")
             try:
-                batches = map_tensors(list(self._batches), lambda _, tensor: tensor.detach().to("cpu", copy=True))
+                batches = host_copy(list(self._batches))
                 content = io.BytesIO()
                 torch.save({"step": run.step, "batch_idx": run.batch_idx, "batches": batches}, content)
                 files.write(path, content.getvalue())

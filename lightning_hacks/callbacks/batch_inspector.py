@@ -5,8 +5,9 @@ from typing import Any
 
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Skip
+from lightning_hacks.measure.arrays import any_non_finite
 from lightning_hacks.measure.arrivals import add_arrivals, first_entries
-from lightning_hacks.measure.non_finite import HoleWatch, any_non_finite, first_hole, stored_rows
+from lightning_hacks.measure.non_finite import HoleWatch, first_hole, stored_rows
 from lightning_hacks.measure.summary import Row, summarise, summarise_entries
 from lightning_hacks.render import batches, terminal
 from lightning_hacks.rules.data import inputs

@@ -15,14 +15,14 @@ from lightning_hacks.measure.answers import Answers, answers, joined, reaches_mo
 from lightning_hacks.measure.arrivals import add_arrivals
 from lightning_hacks.measure.nests import tensors
 from lightning_hacks.measure.replay import Stage
-from lightning_hacks.measure.sample import MIN_BATCHES, Layout, Sample, Shelf, find_layout
+from lightning_hacks.measure.rows import MIN_BATCHES, Layout, Sample, Shelf, find_layout
 from lightning_hacks.measure.task import Task
 from lightning_hacks.rules.data import labels, noise, shortcuts
 from lightning_hacks.rules.data.inputs import Arrival
 from lightning_hacks.rules.data.labels import CLASS_IMBALANCE, LABEL_ORDER
 from lightning_hacks.rules.data.leaks import SPLIT_LEAK, judge_leak
-from lightning_hacks.rules.data.mismatch import PREPROCESSING_MISMATCH, judge_mismatch
 from lightning_hacks.rules.data.noise import LABEL_NOISE
+from lightning_hacks.rules.data.preprocessing import PREPROCESSING_MISMATCH, judge_mismatch
 from lightning_hacks.rules.data.repeats import REPEATED_BATCH, Serving, judge_repeats
 from lightning_hacks.rules.data.rows import Rows
 from lightning_hacks.rules.data.shortcuts import LABEL_SHORTCUT

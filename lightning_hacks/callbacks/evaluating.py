@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 
 from lightning_hacks.callbacks.observer import Observer
-from lightning_hacks.measure.budget import FEWEST, Budget, check_budget
 from lightning_hacks.measure.evaluation import Evaluator
+from lightning_hacks.measure.evaluation_budget import FEWEST, Budget, check_budget
 from lightning_hacks.measure.sources import DEFAULT_BATCH, Source
 from lightning_hacks.run import Run
 

@@ -9,9 +9,9 @@ from torchmetrics import Metric
 
 from lightning_hacks.callbacks.evaluating import Evaluating
 from lightning_hacks.findings import Finding, Skip, UsageError
-from lightning_hacks.measure.budget import Budget
 from lightning_hacks.measure.drift import fingerprint
 from lightning_hacks.measure.evaluation import Evaluator
+from lightning_hacks.measure.evaluation_budget import Budget
 from lightning_hacks.measure.metrics import is_share
 from lightning_hacks.measure.sets import Sets
 from lightning_hacks.measure.sources import Source, check_data, check_size

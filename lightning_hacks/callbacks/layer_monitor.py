@@ -12,6 +12,7 @@ from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Finding, Skip, Verdict
 from lightning_hacks.measure.graph import look
 from lightning_hacks.measure.optimizers import Follower, Unmoved, held, trainable
+from lightning_hacks.measure.plan import total_steps
 from lightning_hacks.measure.reach import Reach, plain_holder
 from lightning_hacks.measure.trace import UNREGISTERED, owner
 from lightning_hacks.measure.units import UnitWatch
@@ -220,7 +221,7 @@ class LayerMonitor(Observer):
             resumed = run.step > run.batches  # it may be at the end of its decay
             starved = any(code == VANISHING_GRADIENT.code for code, *_ in self._said)  # then the rate is not to blame
             if rate_is_up and not (resumed or starved):
-                yield magnitudes.small_updates(steps, _planned_steps(trainer))
+                yield magnitudes.small_updates(steps, total_steps(trainer) or LONG_RUN)
 
     def _steps_are_empty(self, follower: Follower) -> bool:
         """Whether nothing moves although the loss has gradients for these layers."""
@@ -245,10 +246,3 @@ def _sizes(norms: Norms) -> dict[str, float]:
     """A layer that is still zero is measured against a small default initialisation."""
     ratio = math.sqrt(norms.update / (norms.weight or norms.default or 1.0))
     return {"weight_norm": math.sqrt(norms.weight), "grad_norm": math.sqrt(norms.gradient), "update_ratio": ratio}
-
-
-def _planned_steps(trainer: Any) -> int:
-    epochs = trainer.max_epochs if (trainer.max_epochs or -1) > 0 else math.inf
-    by_epochs = epochs * trainer.num_training_batches / trainer.accumulate_grad_batches
-    planned = min(by_epochs, trainer.max_steps if trainer.max_steps > 0 else math.inf)
-    return math.ceil(planned) if math.isfinite(planned) else LONG_RUN

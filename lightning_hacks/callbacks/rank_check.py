@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_hacks import distributed
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Skip
+from lightning_hacks.measure.arrays import is_dense, norm
 from lightning_hacks.measure.nests import leaves
 from lightning_hacks.rules.ranks import RANK_DRIFT, RANK_DUPLICATE, judge_drift, judge_duplicates
 from lightning_hacks.run import Run
@@ -82,8 +83,7 @@ def _sketch(trainer: Any) -> dict[str, np.ndarray]:
     parts = {}
     for name, weight in module.named_parameters():
         if _is_replicated(weight) and name not in wrapper.parameters_to_ignore:
-            size = torch.linalg.vector_norm(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
-            values = torch.cat([size[None] / weight.numel() ** 0.5, _sample(weight, WEIGHT_SAMPLE)])
+            values = torch.cat([norm(weight)[None] / weight.numel() ** 0.5, _sample(weight, WEIGHT_SAMPLE)])
             parts[name] = values.float().to(module.device)
     if not parts:
         return {}
@@ -105,7 +105,7 @@ def _digest(batch: Any) -> str:
     for _, leaf in leaves(batch):
         if isinstance(leaf, Tensor):
             values = leaf.detach()
-            if values.is_nested or values.layout != torch.strided:
+            if not is_dense(values):
                 values = values.coalesce().values() if values.is_sparse else values.values()
             digest.update(repr((values.sum().item(), _sample(values, BATCH_SAMPLE).tolist())).encode())
         elif isinstance(leaf, np.ndarray | np.generic):

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_hacks import distributed
 from lightning_hacks.callbacks.evaluating import Evaluating
 from lightning_hacks.findings import Skip, Verdict
 from lightning_hacks.measure import drift
-from lightning_hacks.measure.budget import Budget
 from lightning_hacks.measure.evaluation import Evaluator
+from lightning_hacks.measure.evaluation_budget import Budget
 from lightning_hacks.measure.sets import offered
 from lightning_hacks.measure.sources import Source, as_loader, check_data, check_size
 from lightning_hacks.rules import transfer
@@ -142,7 +143,7 @@ class TransferMonitor(Evaluating):
     def _read_weights(self, run: Run, *, judge: bool) -> None:
         self._next_reading = run.batches + min(run.batches, DRIFT_EVERY)
         tensors = drift.watched(run.module)
-        if any(hasattr(each, mark) for each in tensors.values() for mark in ("_fsdp_flattened", "ds_id")):
+        if any(map(distributed.is_flattened, tensors.values())):
             raise Skip("the weights are sharded in a form that cannot be read layer by layer")
         now, (frozen, pushed) = drift.sample(tensors), drift.frozen(run.module, run.trainer.optimizers)
         self._start = now | self._start

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_hacks.findings import Skip
+from lightning_hacks.measure.arrays import to_array
 from lightning_hacks.measure.nests import map_tensors
 from lightning_hacks.measure.replay import Stage, replay
 from lightning_hacks.measure.sandbox import undisturbed
@@ -38,7 +39,7 @@ def answers(task: Task) -> Answers:
         counted = counted & (
             torch.arange(len(counted), device=counted.device) % (len(counted) // len(scores)) % stride == 0
         )
-    labels, predicted, outputs = (_on_host(each[counted]) for each in columns)
+    labels, predicted, outputs = (to_array(each[counted]) for each in columns)
     return Answers(labels, predicted, outputs, len(scores))
 
 
@@ -51,10 +52,6 @@ def replayed(module: Any, batches: Sequence[Any], step: Stage) -> list[Answers]:
 def joined(parts: Sequence[Answers]) -> Answers:
     labels, predicted, scores, samples = zip(*parts)
     return Answers(np.concatenate(labels), np.concatenate(predicted), np.concatenate(scores), sum(samples))
-
-
-def _on_host(values: Tensor) -> np.ndarray:
-    return (values.float() if values.is_floating_point() else values).cpu().numpy()
 
 
 def reaches_model(module: Any, batch: Any, name: str, position: Sequence[int]) -> bool:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 from einops import rearrange
-from torch import Tensor
 
+from lightning_hacks.measure.arrays import has_real_rows
 from lightning_hacks.measure.nests import tensors
-from lightning_hacks.measure.trace import Entry, Trace
+from lightning_hacks.measure.trace import CHANNELS_FIRST, Entry, Trace
 from lightning_hacks.rules.data.inputs import Arrival
 
 MAX_LAYERS = 8  # first layers that are followed; a table can have an embedding for each column
@@ -18,24 +18,18 @@ MAX_COLUMNS = 1024
 VALUES = 1 << 16  # of one batch at one layer; shares and means are then good to under 1%
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether `tensor` is a dense, real array with at least one axis and one value."""
-    dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_complex()
-    return dense and tensor.ndim > 0 and tensor.numel() > 0
-
-
 def first_entries(trace: Trace) -> list[Entry]:
     """The first tensor that meets each of the first layers."""
     found: dict[str, Entry] = {}
     for entry in trace.entries:
-        if is_plain(entry.tensor):
+        if has_real_rows(entry.tensor):
             found.setdefault(entry.layer, entry)
     return sorted(found.values(), key=lambda entry: not entry.tensor.is_floating_point())[:MAX_LAYERS]
 
 
 def add_arrivals(known: dict[str, Arrival], trace: Trace) -> None:
     """Add this replay's samples to `known`, by layer."""
-    batch = {name: each for name, each in tensors(trace.batch).items() if is_plain(each)}
+    batch = {name: each for name, each in tensors(trace.batch).items() if has_real_rows(each)}
     varying = {name for name in trace.inputs & batch.keys() if (batch[name] != batch[name][:1]).any()}
     for entry in first_entries(trace):
         values, stride = _thinned(entry)
@@ -73,7 +67,7 @@ def _thinned(entry: Entry) -> tuple[np.ndarray, int]:
     tensor = entry.tensor.detach()[:MAX_SAMPLES]
     if tensor.ndim == 1 or not tensor.is_floating_point():
         tensor = tensor.unsqueeze(-1)
-    channels_first = entry.op.startswith("conv") or entry.op in ("batch_norm", "group_norm", "instance_norm")
+    channels_first = entry.op.startswith(CHANNELS_FIRST)
     pattern = (
         "sample column ... -> sample (...) column" if channels_first else "sample ... column -> sample (...) column"
     )

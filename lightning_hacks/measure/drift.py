@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hacks import distributed
-from lightning_hacks.measure.model_state import local
+from lightning_hacks.distributed import local
+from lightning_hacks.measure.arrays import on_one_device
+from lightning_hacks.measure.optimizers import held
 
 SAMPLE = 1024  # values of a tensor; the norm of a dense change is then known to about 2%
 MOST_GROUPS = 64  # charts of drift; a transformer of 32 blocks gets one for each
@@ -46,7 +48,7 @@ def sample(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     parts = [_sampled(each) for each in tensors.values()]
     if not parts:
         return {}
-    joined = torch.cat([part.to(parts[0].device) for part in parts]).cpu()
+    joined = torch.cat(on_one_device(parts)).cpu()
     return dict(zip(tensors, joined.split([len(part) for part in parts])))
 
 
@@ -76,12 +78,12 @@ def grouping(names: Iterable[str]) -> Callable[[str], str]:
 
 def frozen(module: nn.Module, optimizers: Iterable[Any]) -> tuple[set[str], set[str]]:
     """The names of the frozen weights, and of those among them whose old gradient was zeroed and not removed."""
-    held = {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+    optimized = held(*optimizers)
     weights = dict(module.named_parameters())
-    if not any(id(each) in held for each in weights.values()):  # the optimizers work on shards or master copies
-        held = set(map(id, weights.values()))
-    names = {name for name, each in weights.items() if not each.requires_grad or id(each) not in held}
-    stale = {name: weights[name].grad for name in names if id(weights[name]) in held}
+    if not any(id(each) in optimized for each in weights.values()):  # the optimizers work on shards or master copies
+        optimized = set(map(id, weights.values()))
+    names = {name for name, each in weights.items() if not each.requires_grad or id(each) not in optimized}
+    stale = {name: weights[name].grad for name in names if id(weights[name]) in optimized}
     return names, {name for name, grad in stale.items() if grad is not None and not local(grad).to_dense().any()}
 
 

@@ -18,9 +18,9 @@ from lightning_hacks.findings import Skip, UsageError
 from lightning_hacks.measure import features, metrics
 from lightning_hacks.measure.drift import STATISTICS
 from lightning_hacks.measure.nests import map_tensors
-from lightning_hacks.measure.reading import Outcome, Reading, from_pair, from_trace, read, sliced
 from lightning_hacks.measure.replay import Stage, enter_stage, replay, to_device
 from lightning_hacks.measure.sandbox import swap, undisturbed
+from lightning_hacks.measure.scoring import Outcome, Reading, from_pair, from_trace, read, sliced
 from lightning_hacks.measure.sources import Source
 from lightning_hacks.rules.intervals import Level, Scale
 from lightning_hacks.rules.slices import Score

@@ -56,7 +56,7 @@ def tail(trace: Trace) -> list[Call]:
     return [call for call in trace.calls if call in used and not call.is_layer]
 
 
-def feeding_layers(calls: list[Call]) -> set[Call]:
+def feeding_layers(calls: Iterable[Call]) -> set[Call]:
     """The calls whose results go on into a layer."""
     return upstream(each for call in calls if call.is_layer for each in call.inputs)
 

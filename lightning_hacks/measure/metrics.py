@@ -12,7 +12,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from lightning_hacks import distributed
 from lightning_hacks.measure.nests import map_tensors
-from lightning_hacks.measure.reading import Outcome
+from lightning_hacks.measure.scoring import Outcome
 from lightning_hacks.rules.intervals import Level
 
 GUESSES = 5000  # labels that a guess is scored on, which puts its accuracy within 1.5 points

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_hacks.findings import Skip
 from lightning_hacks.measure.graph import feeding_layers, is_routed, live, source_line, tail
 from lightning_hacks.measure.nests import map_tensors, tensors
-from lightning_hacks.measure.task import Task, infer_task
+from lightning_hacks.measure.task import Task, find_task
 from lightning_hacks.measure.trace import Call, Trace, Watcher
 from lightning_hacks.rules.wiring import Mixing
 
@@ -47,9 +47,7 @@ def outcome(look: Look, batch: Any) -> Outcome:
             last[0] = output.detach()
 
     trace = look(batch, keep)
-    try:
-        task = infer_task(trace)
-    except Skip:
+    if (task := find_task(trace)) is None:
         return Outcome(trace, last[0], None)
     if (task.classes or 0) > WIDE and last[0] is not None and last[0].shape[-1] == task.classes:
         task, last[0] = replace(task, prediction=task.prediction[:, :WIDE].clone()), last[0][..., :WIDE].clone()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hacks import distributed
+from lightning_hacks.measure.arrays import on_one_device
 
 Weights = dict[str, Any]
 
@@ -47,18 +48,12 @@ def non_finite(module: nn.Module) -> list[str]:
     """The parameters and running statistics that hold NaN or infinity on this rank. One host read."""
     statistics = {name: buffer for name, buffer in module.named_buffers() if "running_" in name}
     named = dict(module.named_parameters()) | statistics
-    parts = {name: local(each).detach() for name, each in named.items() if not nn.parameter.is_lazy(each)}
+    parts = {name: distributed.local(each).detach() for name, each in named.items() if not nn.parameter.is_lazy(each)}
     sums = {name: part.sum(dtype=torch.float32) for name, part in parts.items() if part.is_floating_point()}
     if not sums:
         return []
-    device = next(iter(sums.values())).device
-    finite = torch.stack([each.to(device) for each in sums.values()]).isfinite().tolist()
+    finite = torch.stack(on_one_device([*sums.values()])).isfinite().tolist()
     return [name for name, is_finite in zip(sums, finite) if not is_finite]
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard of a distributed tensor, or the tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def _shapes(weights: Weights) -> dict[str, Any]:

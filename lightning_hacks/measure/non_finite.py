@@ -1,7 +1,7 @@
 """Find the first NaN or infinity in a stream of batches, with no host read until the window closes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_hacks.measure.arrays import is_dense, on_one_device
 from lightning_hacks.measure.nests import leaves, tensors
 from lightning_hacks.rules.data.non_finite import Hole
 
@@ -47,9 +48,9 @@ class HoleWatch:
         scans, self._scans = self._scans, []
         if not scans:
             return []
-        device = scans[0].found.device
+        found = torch.stack(on_one_device([each.found for each in scans])).tolist()
         holes: dict[str, Hole] = {}
-        for scan, (bad_rows, *place) in zip(scans, torch.stack([each.found.to(device) for each in scans]).tolist()):
+        for scan, (bad_rows, *place) in zip(scans, found):
             if bad_rows and (hole := _located(scan, *place)).step < holes.setdefault(scan.name, hole).step:
                 holes[scan.name] = hole
         return list(holes.values())
@@ -58,7 +59,7 @@ class HoleWatch:
         held, self._held = self._held, []
         if not held:
             return
-        last = [each for each in tensors(held[-1][0]).values() if _is_dense(each)]
+        last = [each for each in tensors(held[-1][0]).values() if is_dense(each)]
         size = sum(each.nbytes for each in last)
         self._capacity = min(HELD_BYTES // max(size, 1), HELD_TENSORS // max(len(last), 1))
         for name, stacked, group, origins in _grouped(held):
@@ -96,11 +97,7 @@ def _joined(group: Sequence[Tensor]) -> Tensor:
 
 
 def _can_hold_a_hole(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and _is_dense(tensor) and tensor.ndim > 0
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.is_floating_point() and is_dense(tensor) and tensor.ndim > 0
 
 
 def _first_hole(stacked: Tensor) -> Tensor:
@@ -146,10 +143,3 @@ def stored_rows(loader: Any, hole: Hole) -> tuple[str, list[int]] | None:
                 if not finite.all():
                     return name, np.flatnonzero(~finite).tolist()
     return None
-
-
-def any_non_finite(values: Iterable[Any]) -> bool:
-    """Of a sharded weight, only this rank's part is read."""
-    local = [getattr(each, "_local_tensor", each).detach() for each in values if isinstance(each, Tensor)]
-    flags = [each.isfinite().all() for each in local if _is_dense(each)]
-    return bool(flags) and not torch.stack([each.to(flags[0].device) for each in flags]).all().item()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_hacks.measure.graph import is_routed, live, upstream
+from lightning_hacks.measure.graph import feeding_layers, is_routed, live, upstream
 from lightning_hacks.measure.trace import Trace
 from lightning_hacks.rules.training import Cause, Idle
 
@@ -40,7 +40,7 @@ class Reach:
             call for loss in [*trace.backward, trace.loss] if loss is not None and (call := trace.origin(loss).call)
         ]
         tracked = {call for call in upstream(ends, lambda call: not call.tracked) if call.tracked}
-        feeding = upstream(each for call in tracked if call.is_layer for each in call.inputs)
+        feeding = feeding_layers(tracked)
         return cls(
             known=True,
             order={layer: index for index, layer in enumerate(order)},

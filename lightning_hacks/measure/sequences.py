@@ -58,7 +58,7 @@ def alignments(trace: Trace, task: Task | None) -> list[Alignment]:
 
 def _aligned(name: str, source: Tensor, task: Task) -> Alignment | None:
     """A shift of one wins a tie."""
-    scored = [(each.agreement(task), each) for each in _candidates(name, source, task)]
+    scored = [(each.agreement(task), each) for each in _candidates(name, source.to(task.target.device), task)]
     score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
     return best if score >= AGREEMENT else None
 
@@ -109,7 +109,7 @@ def _sight(look: Look, batch: Any, base: Outcome, aligned: Alignment) -> Sight:
     altered = aligned.source.clone()
     later = altered.movedim(aligned.axis, 0)[position:]
     later.copy_(_other_tokens(later, labels[real]) if tokens else later + aligned.source.std())
-    after = outcome(look, map_tensors(batch, lambda name, x: altered if name == aligned.name else x)).task
+    after = outcome(look, map_tensors(batch, lambda name, x: altered.to(x.device) if name == aligned.name else x)).task
     if after is None:
         raise Skip("the step's predictions and targets could not be told")
     changed = changes(base.task.prediction, after.prediction)

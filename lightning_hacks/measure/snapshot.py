@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 
 from lightning_hacks.findings import Skip
 from lightning_hacks.measure import scopes
+from lightning_hacks.measure.arrays import is_dense
 
 DEPTH = 5  # levels of containers and helper objects below a module; a meter in a dict of lists is at 4
 WIDTH = 1000  # a longer container is data: it is restored, but its members are not followed
@@ -62,7 +63,7 @@ class Snapshot(TorchDispatchMode):
         for index, name in _written_arguments(func):
             written = args[index] if index < len(args) else kwargs.get(name)
             for tensor in written if isinstance(written, list | tuple) else [written]:
-                if _is_dense(tensor):
+                if _is_ordinary(tensor):
                     self._save(tensor.untyped_storage().data_ptr())
         return func(*args, **kwargs)
 
@@ -155,7 +156,7 @@ class Snapshot(TorchDispatchMode):
                 self._visit(member, depth + 1)
 
     def _visit_tensor(self, tensor: Tensor) -> None:
-        if not _is_dense(tensor) or tensor.is_inference():
+        if not _is_ordinary(tensor) or tensor.is_inference():
             return
         storage = tensor.untyped_storage()
         self._storages[storage.data_ptr()] = storage
@@ -180,12 +181,12 @@ class _Spent:
 def _stand_in(value: Any) -> Any:
     """Metric states made during validation are inference tensors, which cannot be updated outside it."""
     if isinstance(value, Tensor):
-        return value.clone() if _is_dense(value) and value.is_inference() else value
+        return value.clone() if _is_ordinary(value) and value.is_inference() else value
     return _Spent() if isinstance(value, Iterator) else value
 
 
-def _is_dense(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_nested
+def _is_ordinary(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and is_dense(value)
 
 
 @cache

@@ -16,6 +16,7 @@ from torch.utils import data
 
 from lightning_hacks import distributed
 from lightning_hacks.findings import Skip
+from lightning_hacks.measure.arrays import byte_size, host_copy
 from lightning_hacks.measure.nests import map_tensors, tensors
 from lightning_hacks.measure.sandbox import forked_rng
 from lightning_hacks.measure.snapshot import Snapshot
@@ -141,10 +142,10 @@ class Kept:
     def add(self, batch: Any, batch_idx: int) -> None:
         self.full |= batch is None or (batch_idx == 0 and bool(self.batches))  # a second pass would bring repeats
         if not self.full:
-            with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
-                self.batches.append(map_tensors(batch, lambda _, tensor: tensor.detach().to("cpu", copy=True)))
+            with warnings.catch_warnings(action="ignore"):
+                self.batches.append(host_copy(batch))
                 self.size += extract_batch_size(batch)
-            self.bytes += sum(each.numel() * each.element_size() for each in tensors(batch).values())
+            self.bytes += byte_size(tensors(batch).values())
             self.full = self.size >= self.most or self.bytes >= KEPT_BYTES
 
     def source(self) -> Source:
@@ -156,7 +157,7 @@ class Kept:
 @contextmanager
 def _unmarked(loader: data.DataLoader, seed: int = 0) -> Iterator[None]:
     """Put back the global random streams, and what a data set changes in itself, such as a generator of its own."""
-    snapshot = Snapshot([*_members(loader.dataset), getattr(loader.collate_fn, "__self__", loader.collate_fn)])  # type: ignore[arg-type]
+    snapshot = Snapshot([*_members(loader.dataset), getattr(loader.collate_fn, "__self__", loader.collate_fn)])
     try:
         with forked_rng(_CPU, seed):
             yield

@@ -74,20 +74,25 @@ class Task:
             return math.log(self.classes) if self.loss not in (None, "multi_margin_loss") else None
         if self.loss not in ("mse_loss", "l1_loss", "smooth_l1_loss") or self.target.numel() < 2:
             return None
-        target = torch.atleast_1d(self.target.float())
+        target = torch.atleast_1d(self.target.float()).cpu()  # deterministic mode refuses a median on CUDA
         constant = target.median(0).values if self.loss == "l1_loss" else target.mean(0)
         return getattr(F, self.loss)(constant.expand_as(target), target).item()
 
 
 def infer_task(trace: Trace) -> Task:
+    """`find_task` for a check that cannot do without one."""
+    if (task := find_task(trace)) is None:
+        raise Skip("the step's predictions and targets could not be told")
+    return task
+
+
+def find_task(trace: Trace) -> Task | None:
     """The comparison that best stands for the step: one with real labels, and of those the one that is the loss."""
     tasks = [_from_call(call, trace) for call in trace.losses if call.op in _KINDS and call.prediction.ndim]
     if not any(task.sources for task in tasks):
         explained = any(task.whole for task in tasks)  # then an index into the outputs, such as an action, is no label
         tasks += [task for task in _from_hand_written(trace) if task.whole or not explained]
-    if not tasks:
-        raise Skip("the step's predictions and targets could not be told")
-    return max(tasks, key=lambda task: (bool(task.sources), task.whole))
+    return max(tasks, key=lambda task: (bool(task.sources), task.whole), default=None)
 
 
 def _from_call(call: Comparison, trace: Trace) -> Task:
@@ -107,7 +112,7 @@ def _from_hand_written(trace: Trace) -> Iterator[Task]:
     meetings = sorted(trace.meetings, key=lambda meeting: meeting.sources <= trace.inputs)  # targets before masks
     for meeting in meetings:
         for target in [*(batch[name] for name in meeting.sources - trace.inputs), meeting.target]:
-            if task := _guess(meeting, trace.last_output.detach(), target.detach()):
+            if task := _guess(meeting, trace.last_output.detach(), target.detach().to(trace.last_output.device)):
                 yield _identified(task, trace)
                 break
 

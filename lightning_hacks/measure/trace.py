@@ -20,6 +20,7 @@ _SHAPED_BY_SECOND = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _ELEMENTWISE = {"add", "sub", "mul", "div", "rsub", "truediv"}
 _PLAIN = {bool, int, float, str, torch.Size}
 UNREGISTERED = "an unregistered layer"
+CHANNELS_FIRST = ("conv", "batch_norm", "group_norm", "instance_norm")  # how the names of such ops begin
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -207,7 +208,7 @@ class Tracer(TorchFunctionMode):
             shapes=tuple(map(_shape, operands)),
             layers=tuple(dict.fromkeys(each.layer for each in known if each.layer)),
             after=next((each if each.is_layer else each.after for each in inputs if each.layer), None),
-            settings={key: value for key, value in arguments if _is_plain(value)},
+            settings={key: value for key, value in arguments if _is_setting(value)},
             tracked=output.requires_grad,
             grad_enabled=torch.is_grad_enabled(),
         )
@@ -261,7 +262,7 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
     return () if tensor.is_nested else tensor.shape
 
 
-def _is_plain(value: Any) -> bool:
+def _is_setting(value: Any) -> bool:
     return type(value) in _PLAIN or (type(value) in (tuple, list) and all(type(each) is int for each in value))
 
 

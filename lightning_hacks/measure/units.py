@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_hacks.measure.arrays import norm, on_one_device
 from lightning_hacks.measure.graph import consumers, feeding_layers, live, maker
-from lightning_hacks.measure.trace import Call, Trace
-from lightning_hacks.measure.weights import norm
+from lightning_hacks.measure.trace import CHANNELS_FIRST, Call, Trace
 from lightning_hacks.rules.magnitudes import FEWEST_SAMPLES, Signal, Units
 
 _KINDS = {"relu": "relu", "relu6": "relu", "rnn_relu": "relu", "tanh": "tanh", "rnn_tanh": "tanh", "sigmoid": "sigmoid"}
-_CHANNELS_FIRST = ("conv", "batch_norm", "group_norm", "instance_norm")
 _MATRICES = ("linear", "conv", "addmm", "matmul", "rnn_relu")
 FLAT = 0.97  # beyond this, tanh has under 6% of its greatest slope
 
@@ -74,7 +73,7 @@ class UnitWatch:
 
 
 def _signal(norms: dict[Call, Tensor], hidden: set[Call], batch_norm: bool) -> Signal:
-    values = torch.stack([*norms.values()]).tolist() if norms else []
+    values = torch.stack(on_one_device([*norms.values()])).tolist() if norms else []
     sizes = {call: size / math.sqrt(math.prod(call.shape)) for call, size in zip(norms, values)}
     inner = {call: size for call, size in sizes.items() if call in hidden}
     first = next((1.0 if call.op == "rnn_relu" else size for call, size in inner.items()), 1.0)  # it grows within
@@ -94,7 +93,7 @@ def _is_output(call: Call, users: dict[Call, list[Call]], trainable: set[str]) -
 
 def _tally(call: Call, output: Tensor, kind: str, untrained: bool) -> _Tally:
     source = call if call.is_layer else call.after
-    channels_first = source is not None and source.op.startswith(_CHANNELS_FIRST)
+    channels_first = source is not None and source.op.startswith(CHANNELS_FIRST)
     axis = 1 if channels_first else output.ndim - 1
     if source and not channels_first and source.shape and call.shape[-1] != source.shape[-1] == call.shape[1]:
         axis = 1  # transposed since the layer

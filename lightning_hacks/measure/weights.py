@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_hacks.measure.arrays import norm, on_one_device
 from lightning_hacks.measure.trace import owner
 
 SAMPLE = 2048  # values of a tensor, which give the norm of a dense update to about 2%
@@ -80,14 +81,8 @@ def _real(values: Tensor) -> Tensor:
     return values.real if values.is_complex() else values
 
 
-def norm(tensor: Tensor) -> Tensor:
-    """Half-precision norms overflow, so they are taken in float32."""
-    return torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.element_size() < 4 else None)
-
-
 def _joined(parts: list[Tensor]) -> Tensor:
-    device = parts[0].device
-    joined = torch.cat([part if part.device == device else part.to(device) for part in parts])
+    joined = torch.cat(on_one_device(parts))
     return joined.float() if joined.element_size() < 4 else joined
 
 

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from lightning_hacks.findings import Finding, Rule, Verdict
 from lightning_hacks.rules.symptoms import STALLED, UNSTABLE
+from lightning_hacks.rules.wording import listed
 
 NO_GRADIENT = Rule(
     code="no-gradient",
@@ -41,7 +42,6 @@ STALE_GRADIENT = Rule(
 CUT_STEPS = 2  # a graph that is cut on two steps running is cut in the code
 IDLE_STEPS = 16  # by then layers behind a zero-initialised one have a gradient, and alternating branches have run
 STALE_STEPS = 2  # steps in a row, since one may follow a backward pass that was made for another purpose
-NAMED = 4  # layers in a message
 
 Cause = Literal["cut", "zero", "discarded", "unused", "unknown"]
 _CAUSES: dict[Cause, tuple[str, str | None]] = {
@@ -125,7 +125,3 @@ def stale_gradient(optimizer: str, stale: list[str], cleared: list[str]) -> Verd
     )
     message += f", as it does for {listed(cleared)}." if cleared else "."
     return STALE_GRADIENT.finding(message, subject=optimizer, layers=stale[:100])
-
-
-def listed(layers: list[str]) -> str:
-    return ", ".join(layers[:NAMED]) + (f" and {len(layers) - NAMED} more" if len(layers) > NAMED else "")

@@ -9,6 +9,7 @@ import numpy as np
 from lightning_hacks.findings import Rule, Verdict
 from lightning_hacks.rules.intervals import Scale, difference
 from lightning_hacks.rules.slices import Score
+from lightning_hacks.rules.wording import listed
 
 # Forgetting that is not there is called in at most 5% of runs: half of that at the end, half over the earlier looks.
 TAIL = 0.025
@@ -68,20 +69,14 @@ def frozen_drift(statistics: Sequence[str], weights: Sequence[str]) -> list[Verd
     """Given the frozen layers whose running statistics moved, and those whose weights an optimizer moved."""
     if weights:
         message = (
-            f"The weights of {_listed(weights)} are frozen, but the optimizer still moves them with an old gradient."
+            f"The weights of {listed(weights)} are frozen, but the optimizer still moves them with an old gradient."
         )
         fix = "Set .grad = None when you freeze a parameter, or call zero_grad(set_to_none=True)."
         return [FROZEN_DRIFT.finding(message, subject=_parent(weights), fix=fix, layers=list(weights))]
     if statistics:
-        message = (
-            f"The running statistics of {_listed(statistics)} still change, although the weights there are frozen."
-        )
+        message = f"The running statistics of {listed(statistics)} still change, although the weights there are frozen."
         return [FROZEN_DRIFT.finding(message, subject=_parent(statistics), layers=list(statistics))]
     return [FROZEN_DRIFT.passed()]
-
-
-def _listed(layers: Sequence[str]) -> str:
-    return ", ".join(layers[:3]) + (f" and {len(layers) - 3} more layers" if len(layers) > 3 else "")
 
 
 def _parent(layers: Sequence[str]) -> str | None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lightning_hacks.findings import Rule, Verdict
+from lightning_hacks.rules.data.rows import squared_distances
 
 COLLAPSED_OUTPUTS = Rule(
     code="collapsed-outputs",
@@ -37,7 +38,7 @@ def variety(samples: np.ndarray) -> np.ndarray:
     unit = (rows.std() or 1.0) if rows.shape[1] >= PATTERN else 1.0
     rows -= rows.mean(0)
     lengths = np.square(rows).sum(1)
-    squares = (lengths[:, None] + lengths - 2 * rows @ rows.T)[~np.eye(len(rows), dtype=bool)].reshape(len(rows), -1)
+    squares = squared_distances(rows, rows)[~np.eye(len(rows), dtype=bool)].reshape(len(rows), -1)
     medians = np.array([np.median(squares.min(1)), np.median(squares)])
     return np.sqrt(medians * (medians > 1e-12 * lengths.max())) / unit  # copies differ by rounding alone
 

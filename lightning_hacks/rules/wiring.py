@@ -143,12 +143,12 @@ def _is_low_rank(widths: tuple[int, ...]) -> bool:
 
 
 def off_in_training(seen: WrongMode) -> Verdict:
-    message = f"{seen.part} is being trained in eval mode, not train mode, which switches off {_listed(seen.ops)}."
+    message = f"{seen.part} is being trained in eval mode, not train mode, which switches off {_calls(seen.ops)}."
     return EVAL_MODE.finding(message, subject=seen.part, severity="info" if seen.deliberate else None, ops=seen.ops)
 
 
 def on_in_validation(seen: WrongMode) -> Verdict:
-    message = f"Validation runs {_listed(seen.ops)} as in training, where none should be. The first is at or after "
+    message = f"Validation runs {_calls(seen.ops)} as in training, where none should be. The first is at or after "
     return EVAL_MODE.finding(
         f"{message}{seen.part}.",
         subject=f"{seen.part} in validation",
@@ -159,5 +159,5 @@ def on_in_validation(seen: WrongMode) -> Verdict:
     )
 
 
-def _listed(ops: tuple[str, ...]) -> str:
+def _calls(ops: tuple[str, ...]) -> str:
     return " and ".join(f"{ops.count(op)} {op} call{'s' * (ops.count(op) > 1)}" for op in dict.fromkeys(ops))

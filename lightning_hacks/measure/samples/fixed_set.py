@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_hacks.findings import Skip
+from lightning_hacks.measure.arrays import host_copy, to_array
 from lightning_hacks.measure.nests import map_tensors, tensors
 from lightning_hacks.measure.replay import Stage, replay
-from lightning_hacks.measure.samples.forms import Hints, to_array
+from lightning_hacks.measure.samples.forms import Hints
 from lightning_hacks.measure.samples.reading import Reading, model_input, read
 from lightning_hacks.measure.sandbox import undisturbed
 from lightning_hacks.measure.task import infer_task
@@ -45,8 +46,7 @@ class FixedSet:
             self._wanted = {int(place * span / count) for place in range(count)}
         self._wanted.discard(index)
         self._on_device |= {name for name, each in found.items() if not each.is_cpu}
-        with torch.inference_mode(False):
-            self._batches.append(map_tensors(batch, lambda _, each: each.detach().to("cpu", copy=True)))
+        self._batches.append(host_copy(batch))
 
     def read(self, module: Any, hints: Hints) -> Reading:
         """Run the model on the kept batches. The seed is fixed, so that only the weights differ from look to look."""

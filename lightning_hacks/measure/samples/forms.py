@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import torch
 from einops import rearrange
-from torch import Tensor
 
 Kind = Literal["image", "signal", "text", "table"]
 Job = Literal["classification", "segmentation", "tokens", "reconstruction", "regression", "none"]
@@ -57,12 +55,6 @@ class Form:
         if batch.ndim < 4:
             return batch.reshape(len(batch), -1, batch.shape[-1], 1)
         return batch if self.channels_last else rearrange(batch, "n c h w -> n h w c")
-
-
-def to_array(tensor: Tensor) -> np.ndarray:
-    """On the host: whole numbers as they are, complex ones by magnitude, and the rest as float32."""
-    tensor = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
-    return (tensor.float() if tensor.is_floating_point() or tensor.dtype is torch.bool else tensor).cpu().numpy()
 
 
 def guess_form(batch: np.ndarray, hints: Hints, op: str = "") -> Form:

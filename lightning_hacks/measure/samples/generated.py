@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from lightning_hacks.findings import UsageError
+from lightning_hacks.measure.arrays import to_array
 from lightning_hacks.measure.nests import tensors
 from lightning_hacks.measure.replay import enter_stage
-from lightning_hacks.measure.samples.forms import to_array
 from lightning_hacks.measure.sandbox import undisturbed
 
 MOST = 256  # samples: enough for a scatter plot, and their pairwise distances stay cheap

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_hacks.findings import Skip, UsageError, unknown
+from lightning_hacks.measure.arrays import has_rows, to_array
 from lightning_hacks.measure.nests import tensors
-from lightning_hacks.measure.samples.forms import Form, Hints, Job, correlation, guess_form, to_array
-from lightning_hacks.measure.task import Task, infer_task
+from lightning_hacks.measure.samples.forms import Form, Hints, Job, correlation, guess_form
+from lightning_hacks.measure.task import Task, find_task
 from lightning_hacks.measure.trace import Trace
 
 FEW = 4  # values; a box has as many
@@ -65,7 +66,7 @@ def model_input(trace: Trace, hints: Hints) -> tuple[str, Tensor, str]:
 
     Where the model has cut the input up before that layer, as into patches, the values are the batch's own.
     """
-    batch = {name: each for name, each in tensors(trace.batch).items() if _is_plain(each)}
+    batch = {name: each for name, each in tensors(trace.batch).items() if has_rows(each)}
     entered = {name for entry in trace.entries for name in entry.sources}
     names = [name for name in batch if name in entered] or list(batch)
     if hints.input_key is not None:
@@ -78,7 +79,7 @@ def model_input(trace: Trace, hints: Hints) -> tuple[str, Tensor, str]:
     source = max(names, key=lambda name: batch[name].numel())
     given = batch[source]
     for entry in trace.entries:
-        if source not in entry.sources or not _is_plain(entry.tensor):
+        if source not in entry.sources or not has_rows(entry.tensor):
             continue
         if entry.op.startswith("conv") and len(entry.sources) > 1 and entry.tensor.ndim > given.ndim:
             return source, entry.tensor, entry.op  # stacked from a list of images, as detectors do
@@ -91,15 +92,9 @@ def model_input(trace: Trace, hints: Hints) -> tuple[str, Tensor, str]:
     return source, given, ""
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and tensor.ndim > 0 and tensor.numel() > 0
-
-
 def _labelled_task(trace: Trace, count: int) -> Task | None:
     """The task, if its targets come from the data and can be dealt out to `count` samples."""
-    try:
-        task = infer_task(trace)
-    except Skip:
+    if (task := find_task(trace)) is None:
         return None
     labels = task.labels()
     scores = (task.classes or 1) if task.kind == "multiclass" else 1

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lightning_hacks.findings import Finding, Rule
 from lightning_hacks.rules.symptoms import STALLED, STRAINED, UNSTABLE
+from lightning_hacks.rules.wording import listed
 
 INPUT_NON_FINITE = Rule(
     code="input-non-finite",
@@ -36,8 +37,7 @@ def judge_hole(hole: Hole, split: str, harmful: bool, stored: tuple[str, list[in
     outcome = "Every value should be finite." if harmful else "The loss stayed finite, so the step seems to handle it."
     name, rows = stored or ("", [])
     if rows:
-        listed = ", ".join(map(str, rows[:LISTED])) + f" and {len(rows) - LISTED:,} more" * (len(rows) > LISTED)
-        outcome = f"In {name}, the rows with such a value are {listed}. {outcome}"
+        outcome = f"In {name}, the rows with such a value are {listed(rows, LISTED)}. {outcome}"
     return INPUT_NON_FINITE.finding(
         f"{hole.name} holds {hole.value} at row {hole.row}{inside} of {split} batch {hole.batch_idx}. {outcome}",
         subject=hole.name if split == "training" else f"{split} {hole.name}",

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_hacks.findings import Skip
-from lightning_hacks.measure.task import Task, infer_task
+from lightning_hacks.measure.task import Task, find_task
 from lightning_hacks.measure.trace import Trace
 
 MOST_CLASSES = 1000  # with several labels an example, more classes than this are a vocabulary, and are not listed
@@ -48,9 +47,7 @@ def from_trace(trace: Trace) -> Outcome:
     loss = _step_loss(trace)
     sums = [call.value.item() for call in trace.losses if call.options.get("reduction") == "sum"]
     summed = loss is not None and any(0 < total <= loss * (1 + 1e-3) for total in sums)
-    try:
-        task = infer_task(trace)
-    except Skip:
+    if (task := find_task(trace)) is None:
         return Outcome(None, False, None, loss, summed)
     rebuilds_input = task.kind == "binary" and task.sources <= trace.inputs
     classifies = task.kind != "regression" and bool(task.sources) and not rebuilds_input

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.arrivals import is_plain
+from lightning_hacks.measure.arrays import byte_size, has_real_rows
 from lightning_hacks.measure.nests import map_tensors, tensors
 from lightning_hacks.measure.task import Task
 from lightning_hacks.measure.trace import Trace
@@ -45,7 +45,7 @@ class Layout:
 
     def labels(self, batch: dict[str, Tensor]) -> Tensor | None:
         """A number for each sample. A mask or a vector is averaged along a ramp, so that places count too."""
-        if self.label is None or (labels := batch.get(self.label)) is None or not is_plain(labels):
+        if self.label is None or (labels := batch.get(self.label)) is None or not has_real_rows(labels):
             return None
         labels = labels.detach().reshape(len(labels), -1)
         if not self.single_label:
@@ -56,7 +56,7 @@ class Layout:
 
 
 def find_layout(trace: Trace, task: Task | None, batch_size: int | None) -> Layout:
-    batch = {name: each for name, each in tensors(trace.batch).items() if is_plain(each)}
+    batch = {name: each for name, each in tensors(trace.batch).items() if has_real_rows(each)}
     names = [name for name in batch if name in trace.inputs]
     if not names:
         raise Skip("no dense tensor of the batch reaches a layer with weights")
@@ -84,7 +84,7 @@ def _add_label(layout: Layout, name: str, batch: dict[str, Tensor], task: Task) 
         layout.has_classes = one_hot or (bool(task.classes) and bool((raw.float().frac() == 0).all()))
         given, used = layout.labels(batch), task.labels().flatten()
         if layout.has_classes and given is not None and task.counted().all():
-            layout.counts_as_is = torch.equal(given.sort().values, used.sort().values)
+            layout.counts_as_is = torch.equal(given.sort().values, used.to(given.device).sort().values)
     elif task.kind != "multiclass" and raw.numel() == task.target.numel() and not layout.time_major:
         layout.label = name
 
@@ -109,7 +109,7 @@ class Sample:
     def add(self, batch: dict[str, Tensor], batch_idx: int, shares: int = MIN_BATCHES) -> None:
         """Take from `batch` at most one of `shares` equal parts of the room."""
         found = [batch.get(name) for name in self.layout.inputs]
-        parts = [each.detach() for each in found if each is not None and is_plain(each)]
+        parts = [each.detach() for each in found if each is not None and has_real_rows(each)]
         if self.layout.time_major:
             parts = [each.swapaxes(0, 1) for each in parts if each.ndim > 1]
         if len(parts) < len(found) or not (self.layout.listed or len({len(each) for each in parts}) == 1):
@@ -193,7 +193,7 @@ class Shelf:
     def add(self, batch: Any, found: dict[str, Tensor]) -> None:
         if len(self.batches) == KEPT_BATCHES:
             return
-        size = sum(each.numel() * each.element_size() for each in found.values())
+        size = byte_size(found.values())
         if self._bytes + size <= KEPT_BYTES:
             self._bytes += size
             self.batches.append(map_tensors(batch, lambda _, tensor: tensor.detach().clone()))

@@ -1,0 +1,58 @@
+"""Small questions about tensors, and the ways to bring them to the host, on any device and in any precision."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_hacks.distributed import local
+from lightning_hacks.measure.nests import map_tensors
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def has_rows(tensor: Tensor) -> bool:
+    """Whether `tensor` is dense, with at least one axis and one value."""
+    return is_dense(tensor) and tensor.ndim > 0 and tensor.numel() > 0
+
+
+def has_real_rows(tensor: Tensor) -> bool:
+    return has_rows(tensor) and not tensor.is_complex()
+
+
+def any_non_finite(values: Iterable[Any]) -> bool:
+    """Over the dense tensors among `values`, with one host read. Of a sharded one, only this rank's part is read."""
+    parts = [local(each).detach() for each in values if isinstance(each, Tensor)]
+    flags = [each.isfinite().all() for each in parts if is_dense(each)]
+    return bool(flags) and not torch.stack(on_one_device(flags)).all().item()
+
+
+def norm(tensor: Tensor) -> Tensor:
+    """Half-precision norms overflow, so they are taken in float32."""
+    return torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.element_size() < 4 else None)
+
+
+def on_one_device(parts: Sequence[Tensor]) -> list[Tensor]:
+    """Ready to be joined. A model may span devices, and a step that skips its batch may make its loss on the CPU."""
+    devices = [part.device for part in parts]
+    return list(parts) if len(set(devices)) < 2 else [part.to(devices[0]) for part in parts]
+
+
+def byte_size(parts: Iterable[Tensor]) -> int:
+    return sum(each.numel() * each.element_size() for each in parts)
+
+
+def host_copy(nest: Any) -> Any:
+    """A copy of `nest` on the CPU, which can be used outside inference mode."""
+    with torch.inference_mode(False):
+        return map_tensors(nest, lambda _, tensor: tensor.detach().to("cpu", copy=True))
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    """On the host: whole numbers as they are, complex ones by magnitude, and the rest as float32."""
+    tensor = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
+    return (tensor.float() if tensor.is_floating_point() or tensor.dtype is torch.bool else tensor).cpu().numpy()
