@@ -99,7 +99,7 @@ class Snapshot(TorchDispatchMode):
             self._visit(type(value), 0)
         elif isinstance(value, Tensor):
             self._visit_tensor(value)
-        elif depth > DEPTH or isinstance(value, Dataset):
+        elif depth > DEPTH or (depth and isinstance(value, Dataset)):  # large, and no step changes one
             return
         elif isinstance(value, type | FunctionType):
             self._visit_scope(value, depth)
