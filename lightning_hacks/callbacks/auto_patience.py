@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_hacks import distributed
 from lightning_hacks.distributed import local
-from lightning_hacks.measure import allowance
+from lightning_hacks.measure import plan
 from lightning_hacks.measure.arrays import on_one_device
 from lightning_hacks.measure.lr_outlook import LrOutlook
 from lightning_hacks.stop_rule import StopRule
@@ -20,7 +20,7 @@ class AutoPatience:
     def __init__(self, rule: StopRule) -> None:
         self.rule = rule
         self.outlook = LrOutlook()
-        self.origin: allowance.Amounts | None = None
+        self.origin: plan.Amounts | None = None
         """What had been spent when the rule's history began."""
         self._losses: list[Tensor] = []
         self._total = self._count = 0.0
@@ -42,10 +42,10 @@ class AutoPatience:
         self._total += sum(total for total, _ in drained)
         self._count += sum(count for _, count in drained)
 
-    def check(self, trainer: Any, value: float, spent: allowance.Amounts) -> str | None:
+    def check(self, trainer: Any, value: float, spent: plan.Amounts) -> str | None:
         """Why to stop, if so. All ranks call this with the same arguments."""
-        limits, checks = allowance.limits(trainer), self.rule.checks + 1
-        left = allowance.left_over_spent(limits, spent, self.origin)
+        limits, checks = plan.limits(trainer), self.rule.checks + 1
+        left = plan.left_over_spent(limits, spent, self.origin)
         self.rule.budget = None if math.isinf(left) else checks + round(left * checks)
         train = self._total / self._count if self._count else None
         self._total = self._count = 0.0
@@ -53,9 +53,7 @@ class AutoPatience:
         if not self.rule.update(value, train, distributed.exchange(self.outlook.observe(trainer), device)[0]):
             return None
         if math.isfinite(value):
-            wait = self.outlook.has_more(
-                trainer, allowance.left_over_spent(limits, spent), worsening=self.rule.worsening
-            )
+            wait = self.outlook.has_more(trainer, plan.left_over_spent(limits, spent), worsening=self.rule.worsening)
             if any(distributed.exchange(wait, device)):
                 return None
         return self.rule.reason

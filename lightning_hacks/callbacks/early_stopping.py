@@ -16,7 +16,7 @@ from lightning_hacks.callbacks.auto_patience import AutoPatience
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.callbacks.recorder import Recorder
 from lightning_hacks.findings import Finding, FindingError, unknown
-from lightning_hacks.measure import allowance, model_state, monitored
+from lightning_hacks.measure import model_state, monitored, plan
 from lightning_hacks.record import plain
 from lightning_hacks.render import terminal
 from lightning_hacks.rules import catalog, metric_names
@@ -136,7 +136,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         self._kept.resume(trainer)
         self._born_non_finite = model_state.non_finite(run.module) if self.check_finite else []  # as a -inf mask is
         if not self._auto.rule.checks:
-            self._auto.origin = run.gather(allowance.spent(trainer) | {"epochs": trainer.current_epoch})[0]
+            self._auto.origin = run.gather(plan.spent(trainer) | {"epochs": trainer.current_epoch})[0]
         if (stop := self._seen["stop"]) and stop["settings"] == self._settings(trainer):
             trainer.should_stop = True  # resumed from the checkpoint of the stop itself
         else:
@@ -235,7 +235,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         run, at_batch = Recorder.of(trainer).run, _batches(trainer)
         if at_batch == self._seen["at_batch"]:
             return
-        mine = (monitored.Logged.read(trainer, self.monitor), self._auto.drain(), allowance.spent(trainer))
+        mine = (monitored.Logged.read(trainer, self.monitor), self._auto.drain(), plan.spent(trainer))
         logged, drained, spent = zip(*distributed.exchange(mine, trainer.strategy.root_device))
         self._auto.pool(list(drained))
         if (only_if_fresh or monitored.is_cut_short(trainer)) and not any(each.fresh for each in logged):
@@ -268,7 +268,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             run.record.best = self._seen["best"]
             run.record.sections.setdefault("stopping", {})
 
-    def _judge(self, trainer: Any, current: torch.Tensor, spent: allowance.Amounts) -> tuple[str, str] | None:
+    def _judge(self, trainer: Any, current: torch.Tensor, spent: plan.Amounts) -> tuple[str, str] | None:
         """The name of Lightning's reason to stop and the words for it, or None to go on."""
         better, value = self.monitor_op, float(current)
         gained = bool(better(current - self.min_delta, self.best_score))
@@ -286,7 +286,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
 
     def _may_stop(self, trainer: Any) -> bool:
         """Lightning would remember a request that comes too early, and honour it though the run has recovered."""
-        epochs, steps = allowance.spent(trainer)["epochs"], trainer.global_step
+        epochs, steps = plan.spent(trainer)["epochs"], trainer.global_step
         long_enough = epochs >= (trainer.min_epochs or 0) and steps >= (trainer.min_steps or 0)
         warm = not self.warmup or self._seen["checks"] > self.warmup
         return self._training and long_enough and warm and not self._seen["stop"]
@@ -299,7 +299,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
 
     def _stop(self, run: Run, reason: str, why: str) -> None:
         trainer = run.trainer
-        left = allowance.left_over_spent(allowance.limits(trainer), allowance.spent(trainer))
+        left = plan.left_over_spent(plan.limits(trainer), plan.spent(trainer))
         saved = None if math.isinf(left) or reason == "NON_FINITE_METRIC" else left / (1 + left)
         place = {"epoch": trainer.current_epoch, "settings": self._settings(trainer)}
         self._seen["stop"] = {"why": why, "saved": saved, "failed": reason == "NON_FINITE_METRIC", **place}
@@ -308,7 +308,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
 
     def _settings(self, trainer: Any) -> list[Any]:
         thresholds = [self.stopping_threshold, self.divergence_threshold, self.min_delta]
-        lengths = [allowance.limits(trainer), trainer.min_epochs, trainer.min_steps, self.warmup]
+        lengths = [plan.limits(trainer), trainer.min_epochs, trainer.min_steps, self.warmup]
         return plain([self.patience, self.risk, self.stop_on, *thresholds, *lengths])
 
     def _report_failure(self, run: Run, why: str, culprits: list[bool]) -> None:

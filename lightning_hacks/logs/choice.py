@@ -9,6 +9,7 @@ import numpy as np
 from lightning_hacks.findings import unknown
 from lightning_hacks.logs.table import Column, NothingLogged, Table
 from lightning_hacks.rules.metric_names import Mode, direction, is_loss, is_training, is_validation, words
+from lightning_hacks.rules.wording import listed
 
 # A GAN has two losses and CycleGAN eight. More, with no total, are one per layer or per class.
 MAX_LOSSES = 8
@@ -104,8 +105,7 @@ def _resolve(table: Table, name: str) -> str:
 
 def _listing(table: Table, most: int = 20) -> str:
     names = [repr(name[:60]) for name in table.columns]
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return f"The columns with values are {', '.join(names[:most])}{more}."
+    return f"The columns with values are {listed(names, most)}."
 
 
 def _subject(name: str) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_hacks.measure.arrays import any_non_finite
 from lightning_hacks.measure.trace import Trace
 
 WITNESS_SIZE = 8192  # elements: a bias or a norm's scale, never a matrix
@@ -21,6 +22,7 @@ class Witness:
             for name, weight in (module.named_parameters() if module is not None else ())
             if not is_lazy(weight) and weight.requires_grad and weight.ndim == 1 and 0 < len(weight) <= WITNESS_SIZE
         )
+        self.name: str
         self.name, weight = next(small, ("", None))
         self.weight = torch.zeros(1) if weight is None else weight.detach()
         self.copy: Callable[[], Tensor | bytes] = self.weight.clone
@@ -59,4 +61,4 @@ def in_replay(trace: Trace, module: Any) -> tuple[str, str | None] | None:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    return tensor.layout != torch.strided or bool(tensor.isfinite().all())
+    return not any_non_finite([tensor])

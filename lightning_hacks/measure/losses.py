@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_hacks.measure.arrays import on_one_device
 from lightning_hacks.measure.trace import Trace
 
 _PREFIX = "training_step."
@@ -33,14 +34,15 @@ class LossWindow:
 
 
 def _to_host(columns: list[tuple[Any, ...]]) -> list[np.ndarray]:
-    """Each column holds scalar tensors on one device, or plain numbers."""
+    """Each column holds scalar tensors, as a rule on one device, or plain numbers."""
     by_device = defaultdict(list)
     for index, column in enumerate(columns):
         if isinstance(column[0], Tensor):
             by_device[column[0].device].append(index)
     found = {}
     for indices in by_device.values():
-        values = torch.stack([each for index in indices for each in columns[index]]).cpu().double().numpy()
+        scalars = on_one_device([each for index in indices for each in columns[index]])
+        values = torch.stack(scalars).cpu().double().numpy()
         for index in indices:
             found[index], values = values[: len(columns[index])], values[len(columns[index]) :]
     return [found[index] if index in found else np.array(column) for index, column in enumerate(columns)]

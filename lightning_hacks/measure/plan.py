@@ -1,4 +1,4 @@
-"""What a Trainer plans: how long the run is, how its batches are ordered, and how its schedulers are stepped."""
+"""What a Trainer plans: how long the run is and how much is left, the order of its batches, and its schedulers."""
 
 import math
 from collections.abc import Iterator
@@ -7,6 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import lr_scheduler
 from torch.utils.data import SequentialSampler
+
+Amounts = dict[str, float]
+"""Of training, by unit: epochs, steps and seconds."""
 
 
 def describe(trainer: Any) -> dict[str, Any]:
@@ -49,3 +52,31 @@ def kept_rate(rate: Any) -> Any:
     if isinstance(rate, Tensor):
         return rate.detach().reshape(()).clone()
     return math.nan if rate is None else float(rate)
+
+
+def limits(trainer: Any) -> Amounts:
+    """The limits that are set, by unit."""
+    timer = _timer(trainer)
+    found = {"epochs": trainer.max_epochs, "steps": trainer.max_steps, "seconds": timer and timer._duration}
+    return {unit: limit for unit, limit in found.items() if limit is not None and limit > 0}
+
+
+def spent(trainer: Any) -> Amounts:
+    """What has been used of each, up to and including the current batch."""
+    timer, progress = _timer(trainer), trainer.fit_loop.epoch_loop.batch_progress
+    within = 1.0 if progress.is_last_batch else progress.current.processed / max(trainer.num_training_batches, 1)
+    return {
+        "epochs": trainer.current_epoch + within,
+        "steps": trainer.global_step,
+        "seconds": timer.time_elapsed() if timer else 0.0,
+    }
+
+
+def left_over_spent(limits: Amounts, spent: Amounts, origin: Amounts | None = None) -> float:
+    """The training still allowed, as a multiple of that done since `origin`. Infinite when no limit applies."""
+    done = {unit: spent[unit] - (origin[unit] if origin else 0) for unit in limits}
+    return min((max(limits[u] - spent[u], 0) / done[u] for u in limits if done[u] > 0), default=math.inf)
+
+
+def _timer(trainer: Any) -> Any:
+    return next((each for each in trainer.callbacks if hasattr(each, "time_remaining")), None)

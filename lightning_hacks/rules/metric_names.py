@@ -37,7 +37,7 @@ def words(name: str) -> list[str]:
     name = re.sub(r"mAP|mIoU|IoU", lambda match: f" {match[0].lower()} ", name)
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[Ll]oss)", " ", name).lower()
     name = re.sub(r"cross.entropy", "crossentropy", name)
-    found = []
+    found: list[str] = []
     for word in re.findall(r"[^\W\d_]+", name):
         glued = _GLUED.fullmatch(word)
         found += filter(None, glued.groups()) if glued else [word]
