@@ -39,15 +39,16 @@ class Snapshot(TorchDispatchMode):
     A tensor is copied only when an operator is about to write to it, so the weights cost nothing unless the step
     changes them, as a momentum teacher's update does. With `weights=False` parameters are left to their owner, which
     for a sharded model swaps them at will.
+    Data sets are large and no step changes one, so they need `datasets=True`.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, *roots: Any, weights: bool = True) -> None:
+    def __init__(self, *roots: Any, weights: bool = True, datasets: bool = False) -> None:
         super().__init__()
         self.helpers: list[Any] = []
         """The optimizers and schedulers that were found among the attributes."""
-        self._weights = weights
+        self._weights, self._datasets = weights, datasets
         self._seen: set[int] = set()
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor, bool, Tensor | None]] = []
@@ -99,7 +100,7 @@ class Snapshot(TorchDispatchMode):
             self._visit(type(value), 0)
         elif isinstance(value, Tensor):
             self._visit_tensor(value)
-        elif depth > DEPTH or (depth and isinstance(value, Dataset)):  # large, and no step changes one
+        elif depth > DEPTH or (isinstance(value, Dataset) and not self._datasets):
             return
         elif isinstance(value, type | FunctionType):
             self._visit_scope(value, depth)

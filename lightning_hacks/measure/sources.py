@@ -157,7 +157,7 @@ class Kept:
 @contextmanager
 def _unmarked(loader: data.DataLoader, seed: int = 0) -> Iterator[None]:
     """Put back the global random streams, and what a data set changes in itself, such as a generator of its own."""
-    snapshot = Snapshot(*_members(loader.dataset), loader.collate_fn)
+    snapshot = Snapshot(*_members(loader.dataset), loader.collate_fn, datasets=True)
     try:
         with forked_rng(_CPU, seed):
             yield
