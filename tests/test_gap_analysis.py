@@ -21,6 +21,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 from benchmarks import verdicts
 from lightning_hacks import EarlyStopping, GapAnalysis, split_train_dev
 from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.measure.sources import Source
 from lightning_hacks.rules import catalog
 from tests.helpers import Classifier, alarms, digits, fit, make_trainer, python, record_of, status
 
@@ -427,3 +428,19 @@ def test_exact_on_three_ranks_and_on_a_sharded_model():
     for name, result in results[0].items():
         assert result["found"] == pytest.approx(result["expected"], abs=1e-5), name
         assert all(other[name]["found"] == result["found"] for other in results), name
+
+
+def test_the_generator_of_a_wrapped_data_set_is_put_back():
+    class Wrapper(Dataset):
+        def __init__(self):
+            self.inner = Augmented()
+
+        def __len__(self):
+            return len(self.inner)
+
+        def __getitem__(self, index):
+            return self.inner[index]
+
+    wrapper = Wrapper()
+    Source.of(DataLoader(wrapper, 8), 16, lambda value: [value]).first()
+    assert wrapper.inner.rng.random() == Augmented().rng.random()
