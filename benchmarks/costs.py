@@ -120,6 +120,9 @@ def slow():
         x = torch.randn(512, 3, 16, 16)
         return x, x.flatten(1)[:, :10].argmax(1)
 
+    net, (x, y), began = tower(1024, 4), batch(), time.process_time()
+    nn.functional.cross_entropy(net(x), y).backward()
+    print(f"forward and backward take {time.process_time() - began:.2f} s")
     with hushed():
         variants = {"bare": [], "bare again": [], "Hacks": [lightning_hacks.Hacks()]}
         ratios = overhead.measure(lambda: tower(1024, 4), batch, 500, variants)

@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_hacks import SampleLogger
+from lightning_hacks.measure.samples.fixed_set import may_index_rows
 from lightning_hacks.render.html import page
 from lightning_hacks.render.samples import media
 from tests.helpers import Classifier, alarms, digits, fit, loaders, make_trainer, record_of, status
@@ -336,3 +337,9 @@ def test_key_points_and_boxes_are_numbers_and_a_depth_map_is_a_picture(shape, dr
     module = with_loss(nn.Sequential(nn.Flatten(), nn.Linear(64, np.prod(shape)), nn.Unflatten(1, shape)), F.l1_loss)
     views = look(module, loaders(digits()[0][:20], torch.randn(20, *shape)))
     assert ("image" in row(views["predictions"], "final")[0], "fit" not in views) == (drawn, drawn)
+
+
+def test_a_batch_that_may_index_its_own_rows_is_told_from_one_with_labels_and_ids():
+    batch = {"x": torch.rand(16, 4), "y": torch.arange(16) % 10}
+    assert not may_index_rows(batch | {"id": torch.arange(100, 116)}, 16)
+    assert may_index_rows(batch | {"partner": torch.randperm(16)}, 16)

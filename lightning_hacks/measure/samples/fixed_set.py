@@ -97,6 +97,9 @@ class FixedSet:
         places = [(batch, row) for batch, size in enumerate(self._sizes) for row in range(size)]
         columns = [tensors(batch) for batch in self._batches]
 
+        if self._on_device and may_index_rows(columns[0], self._sizes[0]):
+            raise Skip("an index past the end of a smaller batch would be fatal on a GPU")
+
         def gather(name: str, first: Tensor) -> Tensor:
             if not first.ndim or len(first) != self._sizes[0] or any(name not in each for each in columns):
                 return first
@@ -104,6 +107,12 @@ class FixedSet:
             return (rows if rows.is_floating_point() else rows.float()).requires_grad_() if name == source else rows
 
         return map_tensors(self._batches[0], gather)
+
+
+def may_index_rows(batch: dict[str, Tensor], rows: int) -> bool:
+    """Whether a tensor beside the labels could point at the batch's own rows, as a stored permutation does."""
+    indices = [each for each in batch.values() if each.dtype in (torch.int32, torch.int64) and each.numel()]
+    return sum(int(each.max()) < rows for each in indices) > 1
 
 
 def _input_gradient(trace: Trace, detached: Tensor, hints: Hints) -> Tensor:
