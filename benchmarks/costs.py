@@ -2,7 +2,7 @@
 
     python -m benchmarks.costs [slow] [fixed] [memory] [scaling] [start]
 
-Each fit of `fixed`, `memory` and `scaling` has a fresh process, so that imports and peak memory count.
+Each fit has a fresh process, so that imports and peak memory count.
 """
 
 import contextlib
@@ -36,23 +36,23 @@ class Block(nn.Sequential):
         return x + 0.1 * super().forward(x)
 
 
-def tower(width, depth):
+def tower(width, depth, side=16):
     blocks = (Block(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()) for _ in range(depth))
-    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, width), *blocks, nn.Linear(width, 10))
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * side * side, width), *blocks, nn.Linear(width, 10))
 
 
 class Images(Dataset):
     """Made on demand, so that the data set itself takes no memory."""
 
-    def __init__(self, size, seed=0):
+    def __init__(self, size, side, seed=0):
         self.size, self.seed = size, seed
-        self.patterns = torch.randn(10, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+        self.patterns = torch.randn(10, 3, side, side, generator=torch.Generator().manual_seed(0))
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        noise = torch.randn(3, 16, 16, generator=torch.Generator().manual_seed(2 * index + self.seed))
+        noise = torch.randn(self.patterns.shape[1:], generator=torch.Generator().manual_seed(2 * index + self.seed))
         return noise + 0.1 * self.patterns[index % 10], index % 10
 
 
@@ -84,14 +84,14 @@ def hushed():
         yield
 
 
-def one_fit(watched, width=64, depth=2, steps=200, size=20_000):
-    """CPU seconds in `Hacks`, its import included, and outside it; and the process's peak memory in MB."""
+def one_fit(watched, width=64, depth=2, steps=200, size=20_000, side=16):
+    """CPU seconds in the callback named `watched`, its import included, and outside it; and the process's peak memory in MB."""
     torch.manual_seed(0)
-    module = Classifier(tower(width, depth))
-    train, val = DataLoader(Images(size), 32, shuffle=True), DataLoader(Images(128, seed=1), 32)
+    module = Classifier(tower(width, depth, side))
+    train, val = DataLoader(Images(size, side), 32, shuffle=True), DataLoader(Images(128, side, seed=1), 32)
     with hushed(), tempfile.TemporaryDirectory() as folder:
         began = time.process_time()
-        callbacks, watch = [lightning_hacks.Hacks()] if watched else [], Stopwatch()
+        callbacks, watch = [getattr(lightning_hacks, watched)()] if watched else [], Stopwatch()
         watch.seconds = time.process_time() - began
         trainer = L.Trainer(
             profiler=watch,
@@ -110,34 +110,28 @@ def one_fit(watched, width=64, depth=2, steps=200, size=20_000):
         return watch.seconds, time.process_time() - began - watch.seconds, peak
 
 
-def fresh_fit(watched=True, **options):
+def fresh_fit(watched="Hacks", **options):
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(one_fit, watched, **options).result()
 
 
 def slow():
-    def batch():
-        x = torch.randn(512, 3, 16, 16)
-        return x, x.flatten(1)[:, :10].argmax(1)
-
-    net, (x, y), began = tower(1024, 4), batch(), time.process_time()
-    nn.functional.cross_entropy(net(x), y).backward()
-    print(f"forward and backward take {time.process_time() - began:.2f} s")
-    with hushed():
-        variants = {"bare": [], "bare again": [], "Hacks": [lightning_hacks.Hacks()]}
-        ratios = overhead.measure(lambda: tower(1024, 4), batch, 500, variants)
-    print("slow steps, 101 to 600:", ", ".join(f"{name} {ratio:.3f}x" for name, ratio in ratios.items()))
+    short, long = (fresh_fit(width=2048, depth=4, steps=steps) for steps in (100, 1100))
+    ours, rest = long[0] - short[0], long[1] - short[1]
+    print(f"steps 101 to 1,100, of {rest:.0f} ms each: {1 + ours / rest:.3f}x")
 
 
 def fixed():
-    for name, options in {"small": {}, "25M parameters": {"width": 2048, "depth": 6}}.items():
-        ours, rest, _ = fresh_fit(steps=100, **options)
-        print(f"100 steps, {name}: {ours:.2f} s, the time of {100 * ours / rest:.0f} steps")
+    sizes = {"small": {}, "25M parameters": {"width": 2048, "depth": 6}, "224-pixel images": {"side": 224}}
+    for name, options in sizes.items():
+        for watched in ("Hacks", "SampleLogger"):
+            ours, rest, _ = fresh_fit(watched, steps=100, **options)
+            print(f"{watched}, 100 steps, {name}: {ours:.2f} s, the time of {100 * ours / rest:.0f} steps")
 
 
 @mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072")  # or freed blocks linger, and peaks vary by 5%
 def memory():
-    bare, watched = (fresh_fit(watched, width=2048, depth=24, steps=9)[2] for watched in (False, True))
+    bare, watched = (fresh_fit(watched, width=2048, depth=24, steps=9)[2] for watched in (None, "Hacks"))
     print(f"peak memory, 100M parameters: {watched:.0f} MB against {bare:.0f} MB, {watched / bare:.3f}x")
 
 
@@ -145,7 +139,7 @@ def scaling():
     base = {"steps": 1000, "size": 40_000, "depth": 4}
     for name in ("base", *base):
         options = {key: n * (10 if key == name else 1) for key, n in base.items()}
-        (ours, _, peak), (*_, bare_peak) = fresh_fit(**options), fresh_fit(False, **options)
+        (ours, _, peak), (*_, bare_peak) = fresh_fit(**options), fresh_fit(None, **options)
         print(f"{name}{'' if name == 'base' else ' x10'}: {ours:.2f} s, {peak - bare_peak:+.0f} MB")
 
 
