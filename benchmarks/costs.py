@@ -85,7 +85,7 @@ def hushed():
 
 
 def one_fit(watched, width=64, depth=2, steps=200, size=20_000, side=16):
-    """CPU seconds in the callback named `watched`, its import included, and outside it; and the process's peak memory in MB."""
+    """CPU seconds in the callback named `watched`, with its import, and outside it; and peak memory in MB."""
     torch.manual_seed(0)
     module = Classifier(tower(width, depth, side))
     train, val = DataLoader(Images(size, side), 32, shuffle=True), DataLoader(Images(128, side, seed=1), 32)
