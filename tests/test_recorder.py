@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -159,3 +159,10 @@ def test_the_terminal_shows_the_cause_first_and_closes_with_a_summary(capsys):
     shown = capsys.readouterr().out
     assert "input-range" in shown.splitlines()[0] and "explains" in shown
     assert all(word in shown for word in ("fired", "passed", "skipped: ", "out/report.html"))
+
+
+def test_a_checkpoint_callback_of_the_users_own_needs_no_step_interval():
+    class Saver(Checkpoint):
+        save_weights_only = True
+
+    assert short_fit(Planted(), Saver(), enable_checkpointing=True).global_step == 6

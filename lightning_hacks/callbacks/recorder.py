@@ -190,7 +190,7 @@ class Recorder(Callback):
         self.publisher.close(lambda: self._call("describe"))
 
     def _saves_now(self, trainer: Any) -> bool:
-        intervals = [saver._every_n_train_steps for saver in self._silent_savers]
+        intervals = [getattr(saver, "_every_n_train_steps", 0) for saver in self._silent_savers]
         return any(every and trainer.global_step % every == 0 for every in intervals)
 
     def _call(self, hook: str, *args: Any) -> None:
