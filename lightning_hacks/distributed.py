@@ -1,8 +1,6 @@
 """Every collective in the package. Each must be reached by all ranks, and does nothing on one process."""
 
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,27 +10,8 @@ from torch import nn
 SLOT = 8192  # bytes a rank; a window's losses or verdicts fit, so that the usual exchange is one collective
 
 
-def _has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
 def is_active() -> bool:
-    return _has_group() and dist.get_world_size() > 1
-
-
-def is_sharded(module: nn.Module) -> bool:
-    """Whether running `module` needs the other ranks: FSDP in either form, tensor parallelism or DeepSpeed stage 3."""
-    return _has_group() and any(hasattr(each, "device_mesh") or is_flattened(each) for each in module.parameters())
-
-
-def is_flattened(weight: torch.Tensor) -> bool:
-    """Whether it is a shard that has lost its layer's shape, as under the first FSDP and DeepSpeed stage 3."""
-    return hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_id")
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a distributed tensor, or the tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def exchange(value: Any, device: torch.device) -> list[Any]:
@@ -66,19 +45,6 @@ def meet(place: tuple[int, int], value: Any, device: torch.device) -> list[Any] 
             return list(values)
 
 
-@contextmanager
-def hidden() -> Iterator[None]:
-    """Hide the process group. SyncBatchNorm, metrics and `self.all_gather` then work locally, and cannot hang."""
-    if not _has_group():
-        yield
-        return
-    world, dist.GroupMember.WORLD = dist.GroupMember.WORLD, None
-    try:
-        yield
-    finally:
-        dist.GroupMember.WORLD = world
-
-
 def gather_weights(model: nn.Module) -> dict[str, Any]:
     """A sharded model's whole state, gathered a tensor at a time into rank 0's host memory. Empty on other ranks."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -101,8 +67,3 @@ def rows(row: torch.Tensor) -> list[list[float]]:
     slots = [torch.empty_like(row) for _ in range(dist.get_world_size())]
     dist.all_gather(slots, row)
     return torch.stack(slots).tolist()
-
-
-def whole(tensor: Any) -> torch.Tensor:
-    """A distributed tensor put together on every rank, or any other tensor as it is."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from lightning_hacks.findings import Skip, names_unknown_arguments
 from lightning_hacks.measure.loss_inputs import broadcasts, mismatches, plain_loss
-from lightning_hacks.measure.nests import map_tensors, tensors
 from lightning_hacks.measure.optimizers import trainable
-from lightning_hacks.measure.replay import replay, to_device
-from lightning_hacks.measure.sandbox import forked_rng, swap, undisturbed
-from lightning_hacks.measure.task import infer_task
-from lightning_hacks.measure.trace import Trace, owner
 from lightning_hacks.rules.loss_inputs import logit_mismatch, loss_broadcast
 from lightning_hacks.rules.wording import listed
+from lightning_hacks.watch.calls import owner
+from lightning_hacks.watch.nests import map_tensors, tensors
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.rehearsal import Rehearsal
+from lightning_hacks.watch.task import infer_task
 
 RATES = (3e-3, 1e-4)  # Adam's: the first suits small fresh models, the second large or pretrained ones
 WARM_UP = 10  # steps
@@ -70,7 +70,7 @@ class OverfitResult:
 
 @names_unknown_arguments
 def overfit_check(module: Any, batch: Any, *, steps: int = 500, lr: float | None = None) -> OverfitResult:
-    """Train `module` on one example and then on the whole of `batch`, print what happened, and undo all of it.
+    """Train a copy of `module` on one example and then on the whole of `batch`, and print what happened.
 
     The module's own `training_step` runs under a fresh Adam, with dropout off and the same random numbers on each step.
 
@@ -88,7 +88,8 @@ def overfit_check(module: Any, batch: Any, *, steps: int = 500, lr: float | None
         raise ValueError(f"steps must be a whole number of at least 1 and lr above 0, got {steps!r} and {lr!r}")
     rates = RATES if lr is None else (lr,)
     try:
-        batch = to_device(module, batch, "train")
+        with (rehearsal := Rehearsal(module)).running("train"):
+            batch = rehearsal.to_device(map_tensors(batch, lambda _, tensor: tensor.clone()), "train")
         whole = _best_attempt("One batch", module, batch, steps, rates, batch_norm=True)
     except Skip as skip:
         raise ValueError(f"overfit_check cannot train this module: {skip}") from skip
@@ -116,41 +117,36 @@ def _best_attempt(
 ) -> Attempt:
     attempts = []
     for lr in rates:
-        with _trainee(module, batch_norm):
-            attempts.append(_train(name, module, batch, steps, lr))
+        attempts.append(_train(name, _trainee(module, batch_norm), batch, steps, lr))
         if attempts[-1].fitted:
             break
     return min(attempts, key=lambda each: (not each.fitted, each.best))
 
 
-@contextmanager
-def _trainee(module: Any, batch_norm: bool) -> Iterator[None]:
+def _trainee(module: Any, batch_norm: bool) -> Rehearsal:
     """Train mode without dropout. BatchNorm cannot take statistics from one example, and then uses its running ones."""
-    with undisturbed(module), ExitStack() as stack:
-        module.train()
-        for part in module.modules():
-            is_norm = isinstance(part, nn.modules.batchnorm._BatchNorm)
-            if isinstance(part, nn.modules.dropout._DropoutNd | nn.MultiheadAttention) or (is_norm and not batch_norm):
-                part.training = False
-        if not module.automatic_optimization and module._trainer is None:
-            inert = torch.optim.SGD([torch.zeros(1)], lr=0)
-            swap(stack, module, optimizers=lambda *_, **__: inert, lr_schedulers=lambda: inert)
-            swap(stack, module, toggle_optimizer=id, untoggle_optimizer=id, toggled_optimizer=nullcontext)
-        yield
+    rehearsal = Rehearsal(module, own_weights=True)
+    with rehearsal.running("train"):
+        rehearsal.module.train()
+    for part in rehearsal.module.modules():
+        is_norm = isinstance(part, nn.modules.batchnorm._BatchNorm)
+        if isinstance(part, nn.modules.dropout._DropoutNd | nn.MultiheadAttention) or (is_norm and not batch_norm):
+            part.training = False
+    return rehearsal
 
 
-def _train(name: str, module: Any, batch: Any, steps: int, lr: float) -> Attempt:
-    weights = trainable(module)
+def _train(name: str, rehearsal: Rehearsal, batch: Any, steps: int, lr: float) -> Attempt:
+    weights = trainable(rehearsal.module)
     if not weights:
         raise Skip("it has no trainable parameter")
     optimizer = torch.optim.Adam(weights.values())
     attempt = Attempt(name, False)
     for attempt.steps in range(steps + 1):
-        trace, loss = _step(module, batch)
-        measure, value, goal = _measure(trace, loss)
+        recording, loss = _step(rehearsal, batch)
+        measure, value, goal = _measure(recording, loss)
         if not attempt.steps:
             attempt.measure, attempt.first, attempt.best, attempt.goal = measure, value, value, goal
-            attempt.notes = _loss_faults(trace)
+            attempt.notes = _loss_faults(recording)
         attempt.best = min(attempt.best, value)
         attempt.fitted = attempt.best <= attempt.goal and not attempt.notes
         if attempt.best <= attempt.goal or attempt.steps == steps:
@@ -158,23 +154,24 @@ def _train(name: str, module: Any, batch: Any, steps: int, lr: float) -> Attempt
         if not (math.isfinite(value) and loss.requires_grad):
             attempt.notes += (f"The loss {'has no gradient' if math.isfinite(value) else f'became {value}'}.",)
             return attempt
-        _descend(optimizer, loss, lr * min(1, (attempt.steps + 1) / WARM_UP))
+        _descend(rehearsal, optimizer, lr * min(1, (attempt.steps + 1) / WARM_UP))
     if attempt.steps and not attempt.fitted:
         attempt.notes += _without_gradient(weights)
     return attempt
 
 
-def _step(module: Any, batch: Any) -> tuple[Trace, Tensor]:
-    with forked_rng(module.device, seed=0):
-        trace = replay(module, batch)
-    if trace.loss is None:
+def _step(rehearsal: Rehearsal, batch: Any) -> tuple[Recording, Tensor]:
+    with rehearsal.running("train"):
+        recording = rehearsal.step(batch, "train")
+    if recording.loss is None:
         raise Skip("training_step gave no loss")
-    return trace, sum(trace.backward[1:], trace.backward[0]) if trace.backward else trace.loss
+    return recording, rehearsal.loss
 
 
-def _descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float) -> None:
+def _descend(rehearsal: Rehearsal, optimizer: torch.optim.Optimizer, lr: float) -> None:
     optimizer.zero_grad()
-    loss.backward()
+    with rehearsal.running("train"):  # backward runs the user's hooks, and any part that is checkpointed
+        rehearsal.loss.backward()
     for weight in optimizer.param_groups[0]["params"]:
         if weight.grad is not None and weight.grad.is_sparse:
             weight.grad = weight.grad.to_dense()
@@ -182,10 +179,10 @@ def _descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float) -> None:
     optimizer.step()
 
 
-def _measure(trace: Trace, loss: Tensor) -> tuple[str, float, float]:
+def _measure(recording: Recording, loss: Tensor) -> tuple[str, float, float]:
     """A name, its value, and the goal if this is the first step. The user's loss may have a floor, so it comes last."""
     with suppress(Skip):
-        task = infer_task(trace)
+        task = infer_task(recording)
         if task.loss and task.loss != "multi_margin_loss":
             value = plain_loss(task)
             if task.classes:
@@ -195,8 +192,8 @@ def _measure(trace: Trace, loss: Tensor) -> tuple[str, float, float]:
     return "loss", loss.item(), loss.item() - (1 - OF_SPREAD) * abs(loss.item())
 
 
-def _loss_faults(trace: Trace) -> tuple[str, ...]:
-    findings = [*map(logit_mismatch, mismatches(trace)), *map(loss_broadcast, broadcasts(trace))]
+def _loss_faults(recording: Recording) -> tuple[str, ...]:
+    findings = [*map(logit_mismatch, mismatches(recording)), *map(loss_broadcast, broadcasts(recording))]
     return tuple(f"{finding.message} {finding.fix}" for finding in findings[:1])
 
 

@@ -1,17 +1,22 @@
 """What an observer is given: the clock, the current batch, and the ways to report."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 from lightning_hacks import distributed
 from lightning_hacks.findings import Check, Finding, FindingError, Rule, Skip, UsageError, Verdict
-from lightning_hacks.measure.replay import replay
-from lightning_hacks.measure.task import Task, infer_task
-from lightning_hacks.measure.trace import Trace
+from lightning_hacks.measure import plan
 from lightning_hacks.record import Record
 from lightning_hacks.render import loggers
+from lightning_hacks.watch.calls import Watcher
+from lightning_hacks.watch.capture import Capture
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.task import NO_TASK, Task, find_task
 
 WINDOW = 128  # batches; with a few host reads and collectives a window, both stay under 0.05 a step
 STRICT = "LIGHTNING_HACKS_STRICT"
@@ -32,14 +37,19 @@ class Run:
         self.probing = False
         """Whether this training batch is one for costly checks: the 1st, 2nd, 4th, 8th and so on."""
         self.batch: Any = None
-        """The current batch, during `before_batch` and `before_eval_batch`."""
+        """The current batch, during `before_batch` and `before_eval_batch`. None if the step fetches its own."""
         self.batch_idx = self.dataloader_idx = 0
         self.pending: list[Verdict] = []
         self.place: tuple[int, int] | None = None
         """In a hook that all ranks run: which one, and how many gathers it has made."""
         self.alone = False
         """Set after a crash, when the other ranks cannot be counted on."""
-        self._trace: Trace | Skip | None = None
+        self.is_last_validation = False
+        """Whether the Trainer's limits leave no room for another validation after this one."""
+        self.watching: dict[Any, Watcher | None] = {}
+        """The observers that want the coming step recorded."""
+        self.capture: Capture | None = None
+        self._tasks: list[Task | None] = []
 
     @property
     def module(self) -> Any:
@@ -50,36 +60,40 @@ class Run:
         """The x-axis of `self.log`. `global_step` differs from it when there are several optimizers."""
         return self.trainer.fit_loop.epoch_loop._batches_that_stepped
 
-    @property
-    def tensorboard(self) -> Any:
-        """The `SummaryWriter` of the user's TensorBoard logger on rank 0, or None."""
-        return loggers.tensorboard_writer(self.trainer)
+    @cached_property
+    def planned_steps(self) -> float:
+        return plan.total_steps(self.trainer) or math.inf
 
     def scalars(self, values: Mapping[str, float], step: int | None = None) -> None:
         """Send values, tagged `hacks/...`, to the user's loggers. They stay out of `callback_metrics`."""
         loggers.log_scalars(self.trainer, values, self.step if step is None else step)
 
-    def trace(self) -> Trace:
-        """A replay of the current batch, made once for all observers. Keep summaries of it, not its tensors."""
-        if self._trace is None:
-            stage = "val" if self.stage == "sanity" else self.stage
-            try:
-                self._trace = replay(
-                    self.module, self.batch, stage, batch_idx=self.batch_idx, dataloader_idx=self.dataloader_idx
-                )
-            except Skip as skip:
-                self._trace = Skip(str(skip))
-        if isinstance(self._trace, Skip):
-            raise Skip(str(self._trace))
-        return self._trace
+    def watch(self, observer: Any, watcher: Watcher | None = None) -> None:
+        """Have the coming step recorded, and then call the observer's `after_step` or `after_eval_step`."""
+        self.watching[observer] = watcher or self.watching.get(observer)
+
+    def recording(self) -> Recording:
+        """That of the step which has just run. Keep summaries of it, not its tensors."""
+        assert self.capture is not None
+        return self.capture.result()
+
+    def find_task(self) -> Task | None:
+        """The predictions and targets of the recorded step."""
+        if not self._tasks:
+            self._tasks.append(find_task(self.recording()))
+        return self._tasks[0] and replace(self._tasks[0])  # a copy, so that a large prediction is not held on to
 
     def task(self) -> Task:
-        """The predictions and targets of the current batch."""
-        return infer_task(self.trace())
+        if (task := self.find_task()) is None:
+            raise Skip(NO_TASK)
+        return task
 
     def release(self) -> None:
-        """Free the batch and its replay before the real step needs the memory."""
-        self.batch = self._trace = None
+        """Free the batch and its recording."""
+        if self.capture is not None:
+            self.capture.release()
+        self.batch = self.capture = None
+        self.watching, self._tasks = {}, []
 
     def report(self, verdicts: Verdict | Iterable[Verdict]) -> None:
         """Queue verdicts for the end of the window, when all ranks share them. Their step defaults to the current."""

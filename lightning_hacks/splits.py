@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from lightning_hacks.findings import names_unknown_arguments
-from lightning_hacks.measure.sandbox import forked_rng
+from lightning_hacks.watch.guard import forked_rng
 
 Column = Iterable[Any] | Callable[[Any], Any]
 

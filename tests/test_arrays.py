@@ -1,6 +1,6 @@
 import torch
 
-from lightning_hacks.measure.arrays import host_copy, on_one_device
+from lightning_hacks.watch.arrays import host_copy, on_one_device
 
 
 def test_parts_from_several_devices_can_be_joined():

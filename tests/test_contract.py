@@ -24,6 +24,15 @@ SCENARIOS = {
     "manual optimisation": {"model": Manual},
     "accumulation": {"accumulate_grad_batches": 3},
 }
+JUDGED = {
+    "BatchInspector": {"input-range", "feature-scale", "input-non-finite"},
+    "DataAudit": {"class-imbalance"},
+    "ModelProbe": {"batch-mixing", "degenerate-norm", "linear-stack", "logit-mismatch", "initial-loss", "eval-mode"},
+    "LayerMonitor": {"dead-units", "exploding-gradient"},
+    "LossMonitor": {"non-finite"},
+    "BadStepGuard": {"bad-step"},
+}
+JUDGED["Hacks"] = set().union(*(codes for name, codes in JUDGED.items() if name != "BadStepGuard"))
 
 
 @cache
@@ -47,6 +56,8 @@ def test_watching_changes_nothing(name, scenario):
         rule.code for observer in Recorder.of(trainer).observers for rule in observer.rules
     }
     assert all(check.reason for check in report.checks if check.status == "skipped")
+    assert {check.code for check in report.checks if check.status != "skipped"} >= JUDGED.get(name, set())
+    assert not any(check.voided for check in report.checks)
     assert not any(part._forward_hooks or part._forward_pre_hooks for part in trainer.lightning_module.modules())
 
 

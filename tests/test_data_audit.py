@@ -75,11 +75,14 @@ def test_checks_that_lack_their_data_say_so():
     assert reasons["split-leak"] == reasons["preprocessing-mismatch"] == "no validation ran"
 
 
-def test_batches_too_large_to_keep_are_scored_in_validation(monkeypatch):
-    monkeypatch.setattr(sampling, "KEPT_BYTES", 0)
+@pytest.mark.parametrize("splits", [1, 2])
+def test_the_trained_model_is_scored_in_validation_or_else_on_stored_training_batches(splits):
     y = torch.arange(1000) % 20 == 0
-    record = audit(*classify(torch.randn(1000, 10) + 0.4 * y[:, None], y), max_epochs=3)
-    assert found(record, "class-imbalance").evidence["recall"] < 0.25
+    module, data = classify(torch.randn(1000, 10) + 0.4 * y[:, None], y)
+    record = audit(module, data[:splits], max_epochs=3)
+    x, y = data[splits - 1].dataset.tensors
+    right = module(x).argmax(1) == y
+    assert found(record, "class-imbalance").evidence["accuracy"] == pytest.approx(right.float().mean().item())
 
 
 class Rescaling(Classifier):

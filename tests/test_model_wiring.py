@@ -160,10 +160,36 @@ def test_mixing_behind_a_head_of_zeros_shows_once_the_head_has_moved():
     assert finding(probe(module, data), "batch-mixing").step == 1
 
 
-def test_a_step_that_is_not_repeatable_is_skipped():
-    noisy = apply(lambda x: x + torch.randn(x.shape, generator=torch.Generator().manual_seed(next(seeds))))
-    seeds = iter(range(100))
-    assert status(probe(Program(mlp().insert(1, noisy))), "batch-mixing") == "skipped"
+class HandWrittenNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(32))
+
+    def forward(self, x):
+        if not self.training:
+            return x - self.mean
+        self.mean.lerp_(x.detach().mean(0), 0.1)
+        return x - x.mean(0)
+
+
+@pytest.mark.parametrize(("validate", "expected"), [(True, "passed"), (False, "skipped")])
+def test_mixing_in_training_alone_is_no_fault(validate, expected):
+    assert status(probe(Program(mlp().insert(1, HandWrittenNorm())), validate=validate), "batch-mixing") == expected
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_mixing_in_code_that_reads_the_mode_is_confirmed_by_validation(sanity_steps):
+    module, data = reader(lambda m, x: m.head(F.dropout(m.gru(x)[0][:, -1], 0.1, m.training)))
+    record = probe(module, data, validate=True, num_sanity_val_steps=sanity_steps, val_check_interval=2)
+    assert alarms(record) == {"batch-mixing"}
+
+
+def test_a_step_whose_path_depends_on_the_values_is_not_blamed_for_the_recorded_path():
+    def forward(m, x):
+        order = sorted(range(len(x)), key=x.sum(1).tolist().__getitem__)
+        return m.body(x + x.sum(1).sort().values[torch.tensor(order).argsort(), None])  # each sample's own sum
+
+    assert status(probe(Program(Net(forward, body=mlp()))), "batch-mixing") != "fired"
 
 
 def conv(norm):
@@ -204,10 +230,6 @@ def discards(m, x):
         (lambda: mlp(64, 32, 32, 10, act=nn.Dropout), True),
         (lambda: mlp(act=lambda: nn.BatchNorm1d(32)), True),
         (lambda: three(discards), True),
-        (
-            lambda: three(lambda m, x: m.c(m.a(x) if m.training else m.b(m.a(x).relu()).relu())),
-            False,
-        ),  # a dropped block
         (lambda: three(lambda m, x: m.c(m.b(m.a(x).relu()).tanh())), False),
         (lambda: three(lambda m, x: m.c((m.b(h := m.a(x)) * h).sin())), False),
         (lambda: three(lambda m, x: m.c((h := m.a(x)) + m.b(h).relu())), False),
@@ -219,6 +241,21 @@ def discards(m, x):
 )
 def test_linear_stack(net, fault):
     assert alarms(probe(Program(net()))) == ({"linear-stack"} if fault else set())
+
+
+@pytest.mark.parametrize(
+    ("kept", "options", "expected"),
+    [
+        (lambda m: not m.training, {"validate": True}, "passed"),
+        (lambda m: m.steps.add_(1) > 2, {"steps": 16}, "passed"),
+        (lambda m: False, {"steps": 16}, "fired"),
+        (lambda m: False, {}, "skipped"),
+    ],
+)
+def test_two_layers_that_meet_while_a_block_is_dropped(kept, options, expected):
+    net = three(lambda m, x: m.c(m.b(m.a(x).relu()).relu() if kept(m) else m.a(x)))
+    net.steps = torch.zeros(())
+    assert status(probe(Program(net), **options), "linear-stack") == expected
 
 
 def backbone():

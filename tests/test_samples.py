@@ -17,7 +17,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_hacks import SampleLogger
-from lightning_hacks.measure.samples.fixed_set import may_index_rows
 from lightning_hacks.render.html import page
 from lightning_hacks.render.samples import media
 from tests.helpers import Classifier, alarms, digits, fit, loaders, make_trainer, record_of, status
@@ -221,7 +220,7 @@ def test_a_validation_step_without_a_loss_and_a_datasets_class_names():
 def test_looks_grow_rarer_so_that_disk_use_is_bounded():
     data = loaders(*(column[:40] for column in digits()), batch_size=1)
     views = look(Classifier(), data, limit_train_batches=1.0, max_epochs=10, val_check_interval=8)
-    assert [each.step for each in events().Images("hacks/samples/confusion")] == [7, 39, 79, 159, 319, 320]
+    assert [each.step for each in events().Images("hacks/samples/confusion")] == [7, 39, 79, 159, 320]
     assert [each["label"] for each in views["predictions"]["rows"]][-2:] == ["step 159", "final"]
 
 
@@ -337,9 +336,3 @@ def test_key_points_and_boxes_are_numbers_and_a_depth_map_is_a_picture(shape, dr
     module = with_loss(nn.Sequential(nn.Flatten(), nn.Linear(64, np.prod(shape)), nn.Unflatten(1, shape)), F.l1_loss)
     views = look(module, loaders(digits()[0][:20], torch.randn(20, *shape)))
     assert ("image" in row(views["predictions"], "final")[0], "fit" not in views) == (drawn, drawn)
-
-
-def test_a_batch_that_may_index_its_own_rows_is_told_from_one_with_labels_and_ids():
-    batch = {"x": torch.rand(16, 4), "y": torch.arange(16) % 10}
-    assert not may_index_rows(batch | {"id": torch.arange(100, 116)}, 16)
-    assert may_index_rows(batch | {"partner": torch.randperm(16)}, 16)

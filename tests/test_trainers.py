@@ -165,9 +165,11 @@ def test_a_healthy_run_is_unchanged_and_silent(way):
     trainer, watched = final_state(way, Hacks())
     assert watched == final_state(way)[1]
     assert not alarms(record_of(trainer))
+    expected = {"logit-mismatch", "loss-broadcast", "linear-stack", "input-constant", "non-finite"}
+    assert {code for code in expected if status(record_of(trainer), code) != "passed"} == set()
 
 
-@pytest.mark.parametrize("way", [way for way in WAYS if way not in ("dataloader_iter", "sparse gradients")])
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "sparse gradients"])
 def test_a_fault_is_still_named(way):
     assert "input-range" in alarms(record_of(final_state(way, Hacks(), scale=255)[0]))
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_hacks import distributed
-from lightning_hacks.distributed import local
+from lightning_hacks.compat import local
 from lightning_hacks.measure import plan
-from lightning_hacks.measure.arrays import on_one_device
 from lightning_hacks.measure.lr_outlook import LrOutlook
 from lightning_hacks.stop_rule import StopRule
+from lightning_hacks.watch.arrays import on_one_device
 
 
 class AutoPatience:

@@ -18,13 +18,14 @@ from torch import Tensor
 from lightning_hacks import distributed, files
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.callbacks.recorder import Recorder
-from lightning_hacks.distributed import local
+from lightning_hacks.compat import local
 from lightning_hacks.findings import Finding, FindingError
-from lightning_hacks.measure.arrays import host_copy
 from lightning_hacks.measure.buffers import BufferBackup
-from lightning_hacks.measure.sandbox import swap
 from lightning_hacks.rules.stopping import BAD_STEP, StepHistory
 from lightning_hacks.run import WINDOW, Run
+from lightning_hacks.watch import shards
+from lightning_hacks.watch.arrays import host_copy
+from lightning_hacks.watch.patches import shadow
 
 MANUAL_BATCHES = 16  # held for saving under manual optimisation, where the length of an accumulation is unknown
 
@@ -93,9 +94,9 @@ class BadStepGuard(Observer):
         if any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers):
             raise ValueError("BadStepGuard cannot undo a step of LBFGS, which moves the weights between its losses.")
         self._run, self._streak = Recorder.of(trainer).run, 0
-        self._sharded = distributed.is_sharded(pl_module)
+        self._sharded = shards.is_sharded(pl_module)
         self._patch, plugin = ExitStack(), trainer.precision_plugin
-        swap(self._patch, plugin, optimizer_step=partial(self._step, plugin.optimizer_step))
+        self._patch.enter_context(shadow(plugin, "optimizer_step", partial(self._step, plugin.optimizer_step)))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._loss is None:  # a new update begins

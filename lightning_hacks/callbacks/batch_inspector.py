@@ -5,14 +5,14 @@ from typing import Any
 
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.arrays import any_non_finite
 from lightning_hacks.measure.arrivals import add_arrivals, first_entries
 from lightning_hacks.measure.non_finite import HoleWatch, first_hole, stored_rows
-from lightning_hacks.measure.summary import Row, summarise, summarise_entries
+from lightning_hacks.measure.summary import Row, count_classes, summarise, summarise_entries
 from lightning_hacks.render import batches, terminal
 from lightning_hacks.rules.data import inputs
 from lightning_hacks.rules.data.non_finite import INPUT_NON_FINITE, Hole, judge_hole
 from lightning_hacks.run import Run
+from lightning_hacks.watch.arrays import any_non_finite
 
 SAMPLES = 64  # the inputs are judged at each probe until this many have been seen
 _LOADERS = {"training": "train_dataloader", "validation": "val_dataloaders", "test": "test_dataloaders"}
@@ -32,6 +32,7 @@ class BatchInspector(Observer):
         self._tables: dict[str, list[Row]] = {}
         self._arrivals: dict[str, inputs.Arrival] = {}
         self._sampling = True
+        self._unfinished: str | None = None
         self._train, self._val = HoleWatch(), HoleWatch()
         self._losses: list[Any] = []
         self._made: list[Hole] = []
@@ -42,9 +43,12 @@ class BatchInspector(Observer):
         self._arrivals, self._sampling, self._made = {}, True, []
 
     def before_batch(self, run: Run) -> None:
-        if run.probing and self._sampling and run.batch is not None:
-            self._tabulate(run, "train")
-            self._sample(run, run.batches)
+        if run.probing and self._sampling:
+            self._await_step(run, "train")
+
+    def after_step(self, run: Run) -> None:
+        self._tabulate(run, "train")
+        self._sample(run, run.batches)
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
         self._train.add(batch, run.batch_idx, run.batches)  # cheaper to read than the step
@@ -61,14 +65,18 @@ class BatchInspector(Observer):
             run.report(INPUT_NON_FINITE.passed())
 
     def before_eval_batch(self, run: Run) -> None:
-        if run.batch is not None:
-            alone = run.trainer.state.fn != "fit" and "train" not in self._tables
-            if alone or run.stage != "test":
-                self._tabulate(run, "val")
-            if alone and self._sampling:
-                self._sample(run, run.batch_idx + 1)
+        is_alone = self._is_alone(run)
+        if (is_alone and self._sampling) or ("val" not in self._tables and (is_alone or run.stage != "test")):
+            self._await_step(run, "val")
+
+    def after_eval_step(self, run: Run) -> None:
+        self._tabulate(run, "val")
+        if self._is_alone(run) and self._sampling:
+            self._sample(run, run.batch_idx + 1)
+
+    def after_eval_batch(self, run: Run, batch: Any) -> None:
         if run.stage != "sanity":
-            self._val.add(run.batch, run.batch_idx, run.step)
+            self._val.add(batch, run.batch_idx, run.step)
 
     def after_eval(self, run: Run) -> None:
         metrics = run.trainer.callback_metrics  # on every rank: reading them can be a collective
@@ -82,20 +90,35 @@ class BatchInspector(Observer):
         if self._tables:
             run.record.sections["batches"] = run.record.sections.get("batches", {}) | self._tables
 
+    def _is_alone(self, run: Run) -> bool:
+        """Whether this is a validation or test with no fit before it."""
+        return run.trainer.state.fn != "fit" and "train" not in self._tables
+
+    def _await_step(self, run: Run, split: str) -> None:
+        """The table is begun before the step, which may change the batch or crash on it."""
+        run.watch(self)
+        if split not in self._tables:
+            self._tables[split] = [] if run.batch is None else summarise(run.batch, labels=())
+            self._unfinished = split
+
     def _tabulate(self, run: Run, split: str) -> None:
-        if split in self._tables:
+        if self._unfinished != split:
             return
-        labels, entering = None, []
+        self._unfinished, rows = None, self._tables[split]
         with suppress(Skip):
-            entering = summarise_entries(run.trace().entries)
-            task = run.task()
-            labels = task.sources - run.trace().inputs if task.classes else frozenset()
-        self._tables[split] = summarise(run.batch, labels=labels) + entering
+            recording, task = run.recording(), run.find_task()
+            rows += [] if rows else [row for name, each in recording.batch.items() for row in summarise(each, name, ())]
+            guessed = {
+                name for name, each in recording.batch.items() if each.ndim == 1 and not each.is_floating_point()
+            }
+            labels = guessed if task is None else task.sources - recording.inputs if task.classes else ()
+            count_classes(rows, {name: recording.batch[name] for name in labels})
+            rows += summarise_entries(recording.entries)
         if not self.quiet and run.trainer.is_global_zero:
             terminal.show(batches.table(self._tables[split], _TITLES[split]))
 
     def _sample(self, run: Run, batches: int) -> None:
-        self._sampling = batches == 1  # a second try, by which lazy layers have their weights
+        self._sampling = batches == 1  # a second try, for a first step that was skipped
         with run.attempt(*inputs.RULES):
             self._judge_inputs(run)
             self._sampling = batches < SAMPLES and any(len(each.values) < SAMPLES for each in self._arrivals.values())
@@ -103,14 +126,14 @@ class BatchInspector(Observer):
             self._arrivals = {}
 
     def _judge_inputs(self, run: Run) -> None:
-        trace = run.trace()
-        if not (entries := first_entries(trace)):
+        recording = run.recording()
+        if not (entries := [*first_entries(recording)]):
             raise Skip("no dense tensor of the batch reaches a layer with weights")
-        for entry in entries:  # the batch can be finite until the step takes its log, or divides by a spread of zero
-            if entry.tensor.is_floating_point() and not entry.sources & self._train.ignored:
-                hole = first_hole(f"the input of {entry.layer}", entry.tensor, run.batch_idx, run.step)
+        for entry, tensor in entries:  # the batch can be finite until the step takes its log, or divides by zero
+            if tensor.is_floating_point() and not entry.sources & self._train.ignored:
+                hole = first_hole(f"the input of {entry.layer}", tensor, run.batch_idx, run.step)
                 self._made += [hole] if hole else []
-        add_arrivals(self._arrivals, trace)
+        add_arrivals(self._arrivals, recording)
         run.report(inputs.judge_inputs(list(self._arrivals.values())))
 
     def _report(self, run: Run, watch: HoleWatch, holes: list[Hole], split: str, harmful: bool) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim.swa_utils import AveragedModel
 
-from lightning_hacks import distributed
 from lightning_hacks.measure import model_state
 from lightning_hacks.measure.model_state import Weights
+from lightning_hacks.watch import shards
 
 
 class BestWeights:
@@ -47,7 +47,7 @@ class BestWeights:
         if self.displaced is not None:
             put(trainer, self.displaced)
             self.displaced = None
-        if self.best and not trainer.is_global_zero and distributed.is_sharded(trainer.lightning_module):
+        if self.best and not trainer.is_global_zero and shards.is_sharded(trainer.lightning_module):
             self.best = {}
 
 

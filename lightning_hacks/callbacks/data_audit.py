@@ -2,21 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
 
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Finding, Skip
-from lightning_hacks.measure.answers import Answers, answers, joined, reaches_model, replayed
+from lightning_hacks.measure.answers import Answers, answers, joined, reaches_model
 from lightning_hacks.measure.arrivals import add_arrivals
-from lightning_hacks.measure.nests import tensors
-from lightning_hacks.measure.replay import Stage
-from lightning_hacks.measure.rows import MIN_BATCHES, Layout, Sample, Shelf, find_layout
-from lightning_hacks.measure.task import Task
+from lightning_hacks.measure.rows import MIN_BATCHES, Layout, Sample, find_layout
 from lightning_hacks.rules.data import labels, noise, shortcuts
 from lightning_hacks.rules.data.inputs import Arrival
 from lightning_hacks.rules.data.labels import CLASS_IMBALANCE, LABEL_ORDER
@@ -27,9 +24,14 @@ from lightning_hacks.rules.data.repeats import REPEATED_BATCH, Serving, judge_re
 from lightning_hacks.rules.data.rows import Rows
 from lightning_hacks.rules.data.shortcuts import LABEL_SHORTCUT
 from lightning_hacks.run import Run
+from lightning_hacks.watch.nests import tensors
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.stored import StoredBatches
+from lightning_hacks.watch.task import find_task
 
-REPLAYED_ROWS = 128  # of each split, followed into the model
-VAL_BATCHES, VAL_REPLAYS = 32, 8  # sampled evenly from the first validation
+KEPT_BATCHES, KEPT_BYTES = 32, 2**23  # of training, to score the trained model on where validation cannot
+FOLLOWED_ROWS = 128  # of each split, followed into the model
+VAL_BATCHES, VAL_RECORDINGS = 32, 8  # sampled evenly from the first validation
 ORDER_LABELS = 8192  # the latest labels are kept while their order is undecided
 MIN_STEPS = 50  # before which an untrained model is not held against the data
 LONG_RUN = 2048  # steps; from here the model is judged at each probe, and not only at the end
@@ -38,23 +40,46 @@ _NO_LABEL = "the batch has no single label for each sample"
 _BROKEN = ("input-constant", "non-finite", "batch-mixing", "degenerate-norm", "loss-broadcast", "not-optimized")
 
 
+class _Turn(NamedTuple):
+    """What is still to be taken from the validation batch that is being recorded."""
+
+    shares: int
+    rows: bool
+    arrivals: bool
+    answers: bool
+
+
 class _Split:
     """What is collected from one split, and then what was read from it."""
 
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self) -> None:
         self.sample: Sample | None = None
         self.collecting = True
         self.rows: Rows | None = None
         self.arrivals: dict[str, Arrival] = {}
-        self.shelf = Shelf()
-        self.answers: list[Answers] = []
-        """Noted as validation runs, where its batches are too large for the shelf."""
-        self.answered_at = 0
 
-    def latest_answers(self, module: Any) -> Answers | None:
-        parts = self.answers or replayed(module, self.shelf.batches, self.stage)
-        return joined(parts) if parts else None
+
+class _Answers:
+    """What the trained model says: in real validations, and to training batches that were put aside."""
+
+    def __init__(self) -> None:
+        self.training = StoredBatches(KEPT_BATCHES, KEPT_BYTES)
+        self.validation: list[Answers] = []
+        self._noted_at = 0
+        self.are_poor = False
+        """Whether the latest ones would be reported. Then they must not be left to grow stale."""
+
+    def are_due(self, run: Run) -> bool:
+        """In the last validation, and each time that the run has doubled in length."""
+        if not run.batch_idx and (run.batches >= 2 * self._noted_at or run.is_last_validation or self.are_poor):
+            self.validation, self._noted_at = [], run.batches
+        return self._noted_at == run.batches
+
+    def by_split(self) -> Iterator[Answers]:
+        if self.validation:
+            yield joined(self.validation)
+        if parts := [answers(task) for task in map(find_task, self.training.reruns()) if task]:
+            yield joined(parts)
 
 
 class DataAudit(Observer):
@@ -75,7 +100,9 @@ class DataAudit(Observer):
     )
 
     def reset(self) -> None:
-        self._train, self._val = _Split("train"), _Split("val")
+        self._train, self._val = _Split(), _Split()
+        self._answers = _Answers()
+        self._turn: _Turn | None = None
         self._layout: Layout | None = None
         self._serving = Serving()
         self._epoch: int | None = None
@@ -83,52 +110,85 @@ class DataAudit(Observer):
         self._order: list[torch.Tensor] | None = None
         self._batch_size = 1
         self._counts: Counter[int] = Counter()
-        self._may_warn = self._warned = self._lopsided = self._unrelated = self._compared = False
+        self._is_taken = self._may_warn = self._warned = self._lopsided = self._unrelated = self._compared = False
 
     def begin(self, run: Run) -> None:
         self.reset()
         self._epoch, self._serving = run.trainer.current_epoch, _serving(run.trainer.train_dataloader)
 
     def before_batch(self, run: Run) -> None:
+        train = self._train
         if self._epoch is None:
             return
-        if self._layout is None:
-            self._start(run)
-        train = self._train
-        if run.trainer.current_epoch != self._epoch or not (train.collecting or self._order is not None):
+        if self._layout and (
+            run.trainer.current_epoch != self._epoch or not (train.collecting or self._order is not None)
+        ):
             self._epoch, train.collecting = None, False
             return
+        self._is_taken = bool(self._layout) and run.batch is not None
+        if self._is_taken:
+            self._take(run, tensors(run.batch))
+        if not self._is_taken or (run.probing and train.collecting and _wanting(train.arrivals)):
+            run.watch(self)
+
+    def after_step(self, run: Run) -> None:
+        is_first = self._layout is None
+        if is_first:
+            self._start(run)
+        if run.probing and _wanting(self._train.arrivals):
+            self._follow(run)
+        if not self._is_taken:
+            self._take(run, run.recording().served, run.recording() if is_first else None)
+
+    def _take(self, run: Run, found: dict[str, torch.Tensor], recording: Recording | None = None) -> None:
         assert self._layout
-        found = tensors(run.batch)
+        train = self._train
         if self._order is not None and (served := self._layout.labels(found)) is not None:
             self._order.append(served)
             self._batch_size = max(self._batch_size, len(served))
         if train.sample and train.collecting:
             batches = run.trainer.num_training_batches
             train.sample.add(found, run.batch_idx, int(min(batches, MIN_BATCHES)))
-            train.shelf.add(run.batch, found)
-            if run.probing and _wanting(train.arrivals):
-                self._follow(run)
+            if self._layout.label or self._may_warn:
+                self._answers.training.add(recording.batch if recording else found, recording)
             train.collecting = not train.sample.full and run.batch_idx + 1 < batches
 
     def is_resting(self, run: Run) -> bool:
         return self._epoch is None
 
     def before_eval_batch(self, run: Run) -> None:
-        val = self._val
-        listening = val.shelf.overflowed and (self._lopsided or self._unrelated)
-        if not ((val.collecting or listening) and self._layout and run.stage == "val" and run.dataloader_idx == 0):
+        if not (self._layout and run.stage == "val" and run.dataloader_idx == 0):
             return
+        val = self._val
+        if not run.batch_idx:
+            self._audit(run)
+        listening = (self._lopsided or self._unrelated or self._train.collecting) and self._answers.are_due(run)
         batches = _val_batches(run.trainer)
         stride = 1 if batches == math.inf else math.ceil(batches / VAL_BATCHES)
         turn, skipped = divmod(run.batch_idx, stride)
-        if skipped or turn >= VAL_BATCHES:
+        if not (val.collecting or listening) or skipped or turn >= VAL_BATCHES:
             return
+        turns = math.ceil(min(batches / stride, VAL_BATCHES))
         if val.collecting:
             val.sample = val.sample or Sample(self._layout)
-            self._sample_validation(run, val.sample, turn, math.ceil(min(batches / stride, VAL_BATCHES)))
-        if listening:
-            self._note_answers(run, first=turn == 0)
+            if run.batch is not None:
+                val.sample.add(tensors(run.batch), run.batch_idx, turns)
+        follows = val.collecting and turn % math.ceil(turns / VAL_RECORDINGS) == 0
+        self._turn = _Turn(turns, val.collecting and run.batch is None, follows, listening)
+        if any(self._turn[1:]):
+            run.watch(self)
+
+    def after_eval_step(self, run: Run) -> None:
+        val, turn = self._val, self._turn
+        assert turn
+        if turn.arrivals:
+            with run.attempt(PREPROCESSING_MISMATCH):
+                add_arrivals(val.arrivals, run.recording())
+        with suppress(Skip):
+            if turn.rows and val.sample:
+                val.sample.add(run.recording().served, run.batch_idx, turn.shares)
+            if turn.answers:
+                self._answers.validation.append(answers(run.task()))
 
     def close_window(self, run: Run) -> None:
         if self._order:
@@ -148,6 +208,12 @@ class DataAudit(Observer):
             with run.attempt(SPLIT_LEAK):
                 val.rows = sample.read(_val_batches(run.trainer))
         self._audit(run)
+        if self._answers.validation and (self._lopsided or self._unrelated):
+            given = joined(self._answers.validation)
+            misses = self._lopsided and isinstance(labels.judge_recall(self._counts, *given[:2]), Finding)
+            self._answers.are_poor = misses or (
+                self._unrelated and not noise.has_learned(given.scores, given.labels, given.samples)
+            )
 
     def finish(self, run: Run) -> None:
         self._train.collecting = False
@@ -160,10 +226,10 @@ class DataAudit(Observer):
 
     def _start(self, run: Run) -> None:
         epoch = run.trainer.current_epoch
-        if run.batches > 1:  # the last try: lazy layers have their weights by the second batch
+        if run.batches > 1:  # the last try, after a first step that was skipped
             self._epoch = None
-        trace, task = run.trace(), _task(run)
-        self._layout = layout = find_layout(trace, task, self._serving.batch_size)
+        recording, task = run.recording(), run.find_task()
+        self._layout = layout = find_layout(recording, task, self._serving.batch_size)
         self._epoch, self._train.sample = epoch, Sample(layout)
         # Focal and weighted losses on masks are made for rare positives, and keep their outputs low on purpose.
         self._may_warn = bool(task and (layout.single_label or task.whole))
@@ -179,27 +245,10 @@ class DataAudit(Observer):
 
     def _follow(self, run: Run) -> None:
         with run.attempt(PREPROCESSING_MISMATCH):
-            add_arrivals(self._train.arrivals, run.trace())
-        if (task := _task(run)) and task.classes and task.sources:
+            add_arrivals(self._train.arrivals, run.recording())
+        if (task := run.find_task()) and task.classes and task.sources:
             classes, counts = task.labels()[task.counted()].unique(return_counts=True)
             self._counts.update(dict(zip(classes.tolist(), counts.tolist())))
-
-    def _sample_validation(self, run: Run, sample: Sample, turn: int, turns: int) -> None:
-        found = tensors(run.batch)
-        sample.add(found, run.batch_idx, turns)
-        self._val.shelf.add(run.batch, found)
-        if turn % math.ceil(turns / VAL_REPLAYS) == 0:
-            with run.attempt(PREPROCESSING_MISMATCH):
-                add_arrivals(self._val.arrivals, run.trace())
-
-    def _note_answers(self, run: Run, first: bool) -> None:
-        """In the last epoch, and each time that the run has doubled in length."""
-        val, trainer = self._val, run.trainer
-        if first and (run.batches >= 2 * val.answered_at or trainer.current_epoch + 1 == trainer.max_epochs):
-            val.answers, val.answered_at = [], run.batches
-        if val.answered_at == run.batches:
-            with suppress(Skip):
-                val.answers.append(answers(run.task()))
 
     def _judge_order(self, run: Run, batches: list[torch.Tensor]) -> None:
         served = torch.cat(batches)[-max(ORDER_LABELS, 4 * self._batch_size) :]
@@ -231,7 +280,7 @@ class DataAudit(Observer):
                 run.report(judge_mismatch(train.arrivals, val.arrivals, train.rows, val.rows))
             train.arrivals, val.arrivals, val.rows = {}, {}, None
         if not (train.collecting or self._lopsided or self._unrelated):
-            train.shelf = val.shelf = Shelf()
+            self._answers = _Answers()
 
     def _judge_sample(self, run: Run, rows: Rows) -> None:
         with run.attempt(REPEATED_BATCH):
@@ -269,10 +318,10 @@ class DataAudit(Observer):
             raise Skip(_NO_LABEL)
         if len(rows.distinct) < shortcuts.MIN_ROWS:
             raise Skip("too few distinct samples")
-        suspect, batches = shortcuts.find_shortcut(rows), self._train.shelf.batches
-        if suspect and batches and not (self._layout.listed or self._layout.time_major):
+        suspect = shortcuts.find_shortcut(rows)
+        if suspect and self._answers.training.batches and not (self._layout.listed or self._layout.time_major):
             position = suspect.part.position(suspect.column)
-            suspect = suspect if reaches_model(run.module, batches[0], suspect.part.name, position) else None
+            suspect = suspect if reaches_model(self._answers.training.inputs(), suspect.part.name, position) else None
         run.report(suspect.finding if suspect else LABEL_SHORTCUT.passed())
 
     def _judge_model(self, run: Run) -> None:
@@ -286,9 +335,8 @@ class DataAudit(Observer):
 
     def _judge_recall(self, run: Run) -> None:
         """On validation where it has enough rare samples, since the model may have memorised the training ones."""
-        for split in (self._val, self._train):
-            given = split.latest_answers(run.module)
-            if given and (verdict := labels.judge_recall(self._counts, given.labels, given.predicted)):
+        for given in self._answers.by_split():
+            if verdict := labels.judge_recall(self._counts, given.labels, given.predicted):
                 if self._warned or isinstance(verdict, Finding):  # the note of the baseline stays true
                     run.report(verdict)
                 self._warned = isinstance(verdict, Finding)
@@ -300,7 +348,7 @@ class DataAudit(Observer):
         if not noise.subtly_related(rows):
             if any(map(run.fired, _BROKEN)):
                 raise Skip("another fault keeps the model from learning")
-            given = self._val.latest_answers(run.module) or self._train.latest_answers(run.module)
+            given = next(self._answers.by_split(), None)
             if not given or given.samples < noise.MIN_RARE:
                 raise Skip("too few samples to score the model on")
             if not noise.has_learned(given.scores, given.labels, given.samples):
@@ -310,14 +358,8 @@ class DataAudit(Observer):
         run.report([LABEL_NOISE.resolved(), LABEL_NOISE.passed()])
 
 
-def _task(run: Run) -> Task | None:
-    with suppress(Skip):
-        return run.task()
-    return None
-
-
 def _wanting(arrivals: dict[str, Arrival]) -> bool:
-    return not arrivals or any(len(each.values) < REPLAYED_ROWS for each in arrivals.values())
+    return not arrivals or any(len(each.values) < FOLLOWED_ROWS for each in arrivals.values())
 
 
 def _val_batches(trainer: Any) -> float:

@@ -13,6 +13,7 @@ from lightning_hacks.measure.drift import fingerprint
 from lightning_hacks.measure.evaluation import Evaluator
 from lightning_hacks.measure.evaluation_budget import Budget
 from lightning_hacks.measure.metrics import is_share
+from lightning_hacks.measure.scoring import heads
 from lightning_hacks.measure.sets import Sets
 from lightning_hacks.measure.sources import Source, check_data, check_size
 from lightning_hacks.rules import gaps, mismatch, slices
@@ -81,6 +82,8 @@ class GapAnalysis(Evaluating):
         super().reset()
         self._sets = Sets(self.given, self.train_size)
         self._result: gaps.Gaps | None = None
+        self._heads: dict[bool, int] = {}
+        """The number of predictions with a loss each, by whether the step is the training step."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"looks": self._looks}
@@ -97,12 +100,23 @@ class GapAnalysis(Evaluating):
 
     def before_batch(self, run: Run) -> None:
         self._sets.keep("train", run)
+        if run.batches == 1:
+            run.watch(self)
+
+    def after_step(self, run: Run) -> None:
+        with run.attempt():
+            self._heads[run.stage == "train"] = heads(run.recording(), run.task())
+
+    after_eval_step = after_step
 
     def before_eval_batch(self, run: Run) -> None:
         if run.dataloader_idx == 0 and run.stage == "test":
             self._sets.watch_test(run)
         elif run.dataloader_idx == 0 and run.stage == "val" and run.trainer.state.fn == "fit":
             self._sets.keep("dev", run)
+            if False not in self._heads:
+                self._heads[False] = 0
+                run.watch(self)
 
     def look(self, run: Run) -> None:
         """Bias and variance are faults of the finished model, so only a mismatch is announced this early."""
@@ -192,8 +206,9 @@ class GapAnalysis(Evaluating):
                 notes.append(f"The {gaps.label(name)} set cannot be sampled, so it is scored on its first batches.")
         if 0 < run.trainer.fit_loop.epoch_loop.batch_progress.total.ready < run.trainer.num_training_batches < math.inf:
             notes.append("The fit ended within its first epoch, so part of the train sample was never trained on.")
-        if (heads := self.evaluator.heads) > 1:
-            notes.append(f"The step has {heads} predictions with a loss each, and one is scored: choose with predict.")
+        evaluator, count = self.evaluator, self._heads.get(False) or self._heads.get(True, 1)
+        if count > 1 and evaluator.predict is None and (evaluator.classifies or evaluator.metric is not None):
+            notes.append(f"The step has {count} predictions with a loss each, and one is scored: choose with predict.")
         if self.evaluator.slices and dev and not dev.slices:
             notes.append("The slices are left out, because the step's result is not known example by example.")
         return notes

@@ -7,20 +7,19 @@ from typing import Any
 
 import torch
 
-from lightning_hacks import distributed
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Finding, Skip, Verdict
-from lightning_hacks.measure.graph import look
 from lightning_hacks.measure.optimizers import Follower, Unmoved, held, trainable
 from lightning_hacks.measure.plan import total_steps
 from lightning_hacks.measure.reach import Reach, plain_holder
-from lightning_hacks.measure.trace import UNREGISTERED, owner
 from lightning_hacks.measure.units import UnitWatch
 from lightning_hacks.measure.weights import Norms, groups, summed
 from lightning_hacks.rules import magnitudes, training
 from lightning_hacks.rules.magnitudes import DEAD_UNITS, EXPLODING_GRADIENT, UPDATE_RATIO, VANISHING_GRADIENT, Step
 from lightning_hacks.rules.training import IDLE_STEPS, NO_GRADIENT, NOT_OPTIMIZED, STALE_GRADIENT
 from lightning_hacks.run import WINDOW, Run
+from lightning_hacks.watch import shards
+from lightning_hacks.watch.calls import UNREGISTERED, owner
 
 OVERDUE = 64  # batches without a step; gradients are rarely accumulated by hand over more
 LONG_RUN = 10_000  # steps, assumed of a run with no planned end
@@ -62,7 +61,7 @@ class LayerMonitor(Observer):
 
     def begin(self, run: Run) -> None:
         self.reset()
-        if distributed.is_sharded(run.module):
+        if shards.is_sharded(run.module):
             raise Skip("the model is sharded across ranks")
         self._active = True
 
@@ -73,11 +72,15 @@ class LayerMonitor(Observer):
             if run.probing or unfrozen or not run.batches % self.every_n_steps:
                 self._follow(run)
             if run.probing:
-                with run.attempt(DEAD_UNITS):
-                    self._check_units(run, set(map(owner, weights)))
-            if not self._reach.known and run.batches <= 2:  # lazy layers exist from the second batch
-                with run.attempt(NOT_OPTIMIZED):
-                    self._read_trace(run)
+                self._units.untrained = not run.step
+                run.watch(self, self._units)
+
+    def after_step(self, run: Run) -> None:
+        with run.attempt(DEAD_UNITS):
+            self._check_units(run)
+        if not self._reach.known and run.batches <= 2:  # the first step may have been skipped
+            with run.attempt(NOT_OPTIMIZED):
+                self._read_reach(run)
 
     def before_optimizer_step(self, run: Run, optimizer: Any) -> None:
         """A closure may run several times in one step. Only its first gradients are read."""
@@ -144,17 +147,15 @@ class LayerMonitor(Observer):
         for follower in before.values():
             follower.stale.detach()
 
-    def _check_units(self, run: Run, layers: set[str]) -> None:
-        self._units.untrained = not run.step
-        trace = look(run.module, run.batch, "train", self._units, run.batch_idx)
-        seen = self._units.collect(trace, layers)
+    def _check_units(self, run: Run) -> None:
+        seen = self._units.collect(run.recording(), set(map(owner, trainable(run.module))))
         self._dead |= {each.layer: each.share for each in seen if each.samples >= magnitudes.FEWEST_SAMPLES}
         run.report(magnitudes.dead_units(seen, run.step))
 
-    def _read_trace(self, run: Run) -> None:
-        trace, optimized = run.trace(), held(*run.trainer.optimizers)
-        self._reach = Reach.of(trace)
-        lost = [weight for weight in trace.unregistered if weight.requires_grad and id(weight) not in optimized]
+    def _read_reach(self, run: Run) -> None:
+        recording, optimized = run.recording(), held(*run.trainer.optimizers)
+        self._reach = Reach.of(recording)
+        lost = [weight for weight in recording.unregistered if weight.requires_grad and id(weight) not in optimized]
         if lost and UNREGISTERED in self._reach.tracked:
             run.report(training.unregistered(plain_holder(run.module, lost[0]), sum(each.numel() for each in lost)))
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightning_hacks import distributed
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Finding, UsageError, Verdict, unknown
 from lightning_hacks.measure import first_failure, plan
@@ -21,10 +20,11 @@ from lightning_hacks.rules.curves.streams import RULES
 from lightning_hacks.rules.curves.summary import points
 from lightning_hacks.rules.curves.watch import Watch
 from lightning_hacks.run import Run
+from lightning_hacks.watch import shards
 
 RETURNED = "loss"
 """The name of the curve of the loss that `training_step` returns."""
-STUDIED = 64  # the last batch that is replayed to learn the task, unless the loss lingers near chance
+STUDIED = 64  # the last batch that is recorded to learn the task, unless the loss lingers near chance
 NEAR = 0.3  # of chance; about twice the error of its estimate from the first batches
 DUE = 256  # the batch by which each of `losses` must have been logged
 DENSE = 1024  # batches in which every window goes to the loggers; after them, one window in every `SPARSE` batches
@@ -88,7 +88,7 @@ class LossMonitor(Observer):
         trainer = run.trainer
         self._is_manual, self._is_many = not run.module.automatic_optimization, len(trainer.optimizers) > 1
         self._is_game, self._shown_at, self._plan = self._is_many, 0, plan.describe(trainer)
-        self._witness = first_failure.Witness(None if distributed.is_sharded(run.module) else run.module)
+        self._witness = first_failure.Witness(None if shards.is_sharded(run.module) else run.module)
         with run.attempt(schedule.SCHEDULE):
             run.report(filter(None, (schedule.misfit(*each) for each in plan.schedule_lengths(trainer))))
 
@@ -98,8 +98,11 @@ class LossMonitor(Observer):
         rate = optimizers[0].param_groups[0].get("lr") if optimizers else None
         self._rate = rate if type(rate) is float else plan.kept_rate(rate)
         if run.probing and (run.batches <= STUDIED or self._lingers()):
-            with run.attempt():
-                self._study(run)
+            run.watch(self)
+
+    def after_step(self, run: Run) -> None:
+        with run.attempt():
+            self._study(run)
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
         loss = outputs.get("loss") if outputs else None
@@ -184,12 +187,12 @@ class LossMonitor(Observer):
         return self._followed
 
     def _study(self, run: Run) -> None:
-        """Learn from a replay which losses are minimised, and what they would be by chance."""
-        trace = run.trace()
-        if run.batches == 1 and self._is_manual and trace.backward:
-            self._whole, self._parts = objectives(trace)
-            self._is_game = self._is_many and len(trace.backward) > 1
-        if failure := first_failure.in_replay(trace, run.module):
+        """Learn from a recording which losses are minimised, and what they would be by chance."""
+        recording = run.recording()
+        if run.batches == 1 and self._is_manual and recording.backward:
+            self._whole, self._parts = objectives(recording)
+            self._is_game = self._is_many and len(recording.backward) > 1
+        if failure := first_failure.in_recording(recording, run.module):
             self._first_bad[run.batches] = failure
         elif not self._is_game:
             task = run.task()
@@ -198,7 +201,7 @@ class LossMonitor(Observer):
             self._estimate.add(task)
 
     def _lingers(self) -> bool:
-        """Whether the loss is near a chance level that is only estimated, so that another replay is worth its cost."""
+        """Whether the loss is near a chance level that is only estimated, so that another batch is worth its cost."""
         curves = [loss.curve for loss in self._watch.losses.values() if loss.curve.count]
         rough = self._estimate.rough()
         return any(rough and abs(curve.level / rough - 1) < NEAR for curve in curves)

@@ -27,6 +27,7 @@ class Callback(lightning.Callback, pytorch_lightning.Callback):  # type: ignore[
     on_train_batch_end: Any = None
     on_validation_batch_start: Any = None
     on_validation_batch_end: Any = None
+    on_test_batch_end: Any = None
 
 
 class Observer(Callback):
@@ -68,6 +69,12 @@ class Observer(Callback):
     def before_batch(self, run: Run) -> None:
         """Before every training step, with `run.batch`. Unless `run.probing`, this must be nearly free."""
 
+    def after_step(self, run: Run) -> None:
+        """After a training step for which it called `run.watch`, with `run.recording()`.
+
+        The step's graph has been freed. The weights are still the step's, unless it changed them itself.
+        """
+
     def before_optimizer_step(self, run: Run, optimizer: Any) -> None:
         """Gradients are ready and unclipped. Runs once per optimizer, and not on batches that only accumulate."""
 
@@ -75,7 +82,7 @@ class Observer(Callback):
         """After every training step. Unless `run.probing`, this must be nearly free."""
 
     def is_resting(self, run: Run) -> bool:
-        """Whether the three hooks above may be left out until the next probe, 128th batch or start of an epoch."""
+        """Whether the hooks of every step may be left out until the next probe, 128th batch or start of an epoch."""
         return False
 
     def close_window(self, run: Run) -> None:
@@ -83,6 +90,12 @@ class Observer(Callback):
 
     def before_eval_batch(self, run: Run) -> None:
         """Before every sanity, validation or test step (see `run.stage`), with `run.batch`, in inference mode."""
+
+    def after_eval_step(self, run: Run) -> None:
+        """After such a step for which it called `run.watch`, with `run.recording()`."""
+
+    def after_eval_batch(self, run: Run, batch: Any) -> None:
+        """After every such step."""
 
     def after_eval(self, run: Run) -> None:
         """A validation or test loop has ended, with fresh `callback_metrics`. Not called for the sanity check."""

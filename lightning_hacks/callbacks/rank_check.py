@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_hacks import distributed
 from lightning_hacks.callbacks.observer import Observer
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.arrays import is_dense, norm
-from lightning_hacks.measure.nests import leaves
 from lightning_hacks.rules.ranks import RANK_DRIFT, RANK_DUPLICATE, judge_drift, judge_duplicates
 from lightning_hacks.run import Run
+from lightning_hacks.watch.arrays import is_dense, norm
+from lightning_hacks.watch.nests import leaves
 
 BATCHES = 4  # compared, on the first probes; even data with few distinct samples seldom matches that often by chance
 DRIFT_EVERY = 1024  # batches between comparisons of the weights, once probes have become rarer than that
@@ -41,9 +41,15 @@ class RankCheck(Observer):
             raise Skip("there is one process")
 
     def before_batch(self, run: Run) -> None:
-        if self._collecting and run.probing:
+        if self._collecting and run.probing and run.batch is None:
+            run.watch(self)
+        elif self._collecting and run.probing:
             with run.attempt(RANK_DUPLICATE):
                 self._digests.append(_digest(run.batch))
+
+    def after_step(self, run: Run) -> None:
+        with run.attempt(RANK_DUPLICATE):
+            self._digests.append(_digest(run.recording().served))
 
     def is_resting(self, run: Run) -> bool:
         return True

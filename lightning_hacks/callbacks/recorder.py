@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ from lightning_hacks.findings import Check, Finding, Skip, Verdict
 from lightning_hacks.publisher import Publisher
 from lightning_hacks.record import Record
 from lightning_hacks.run import WINDOW, Run
+from lightning_hacks.watch.capture import Capture
+from lightning_hacks.watch.rehearsal import STEPS, fetches_batches
 
 _HOOKS = [name for name, member in vars(Observer).items() if callable(member)]
 _STEP_HOOKS = ("before_batch", "before_optimizer_step", "after_batch")
@@ -32,6 +35,8 @@ class Recorder(Callback):
         self._awake: dict[str, list[Observer]] = {}
         self._training = self._unjudged = self._marked = False
         self._silent_savers: list[Any] = []
+        self._fetches: dict[str, bool] = {}
+        self._validated_at = 0
 
     @classmethod
     def of(cls, trainer: Any) -> "Recorder":
@@ -70,6 +75,8 @@ class Recorder(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._open()
         self.run.stage, self.run.batches, self._training = "train", 0, True
+        self._validated_at = self.run.step - 1
+        vars(self.run).pop("planned_steps", None)
         # Lightning calls no hook for a checkpoint of weights alone, so those moments have to be foreseen.
         self._silent_savers = [cb for cb in trainer.checkpoint_callbacks if getattr(cb, "save_weights_only", False)]
         self.together("begin")
@@ -78,17 +85,25 @@ class Recorder(Callback):
         run = self.run
         run.batches = count = run.batches + 1
         run.probing = not count & (count - 1)
-        run.batch, run.batch_idx = batch, batch_idx
-        self._marked = run.probing or not count % WINDOW or not batch_idx
+        run.batch, run.batch_idx = _current(batch, batch_idx) if self._fetches["train"] else (batch, batch_idx)
+        self._marked = run.probing or not count % WINDOW or not run.batch_idx
         if self._marked:
             self._wake(everyone=True)
         self._call("before_batch")
-        run.release()
+        run.batch = None
+        if run.watching:
+            self._capture("train")
 
     def _before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._call("before_optimizer_step", optimizer)
+        capture = self.run.capture
+        if capture is not None and capture.is_over:
+            self._review("after_step")
+        with capture.paused() if capture is not None else nullcontext():
+            self._call("before_optimizer_step", optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self.run.watching:
+            self._review("after_step")
         self._call("after_batch", outputs, batch)
         self._unjudged = True
         if self.run.probing or not self.run.batches % WINDOW or (self._silent_savers and self._saves_now(trainer)):
@@ -97,6 +112,7 @@ class Recorder(Callback):
             self._wake(everyone=False)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self.run.release()
         if self._silent_savers and self._unjudged:
             self.together()
 
@@ -109,14 +125,30 @@ class Recorder(Callback):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._open()
-        self.run.stage = "sanity" if trainer.sanity_checking else "test" if trainer.testing else "val"
+        run = self.run
+        run.release()  # a step that the module called off has left its capture
+        run.stage = "sanity" if trainer.sanity_checking else "test" if trainer.testing else "val"
+        if self._training:
+            interval, self._validated_at = run.step - self._validated_at, run.step
+            run.is_last_validation = trainer.should_stop or run.step + max(interval, 1) >= run.planned_steps
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self.run.batch, self.run.batch_idx, self.run.dataloader_idx = batch, batch_idx, dataloader_idx
+        run, stage = self.run, "test" if trainer.testing else "val"
+        run.batch, run.batch_idx = _current(batch, batch_idx) if self._fetches[stage] else (batch, batch_idx)
+        run.dataloader_idx = dataloader_idx
         self._call("before_eval_batch")
-        self.run.release()
+        run.batch = None
+        if run.watching:
+            self._capture(stage)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.run.watching:
+            self._review("after_eval_step")
+        self._call("after_eval_batch", batch)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
@@ -125,6 +157,7 @@ class Recorder(Callback):
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
     on_test_end = on_validation_end
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -135,9 +168,9 @@ class Recorder(Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         for member in self.members:
             member.on_exception(trainer, pl_module, exception)
+        self.run.release()
         if self.publisher.is_open:
             self.run.alone, self._training = True, False
-            self.run.release()
             self.run.record.sections["crash"] = f"{type(exception).__name__}: {exception}"
             self.together()
             self._close()
@@ -171,8 +204,25 @@ class Recorder(Callback):
                 hook: [each for each in self.observers if getattr(type(each), hook) is not getattr(Observer, hook)]
                 for hook in _HOOKS
             }
+            steps = {stage: getattr(self.run.module, name, None) for stage, name in STEPS.items()}
+            self._fetches = {stage: callable(step) and fetches_batches(step) for stage, step in steps.items()}
             self._wake(everyone=True)
             self.publisher.open()
+
+    def _capture(self, stage: str) -> None:
+        run = self.run
+        watchers = [watcher for watcher in run.watching.values() if watcher]
+        run.capture = Capture(run.trainer, STEPS[stage], watchers, fetches=self._fetches[stage])
+        if stage == "train":
+            self.on_before_optimizer_step = self._before_optimizer_step
+
+    def _review(self, hook: str) -> None:
+        """Show the recording to those who asked for it."""
+        self._awake[hook] = [each for each in self._listeners[hook] if each in self.run.watching]
+        try:
+            self._call(hook)
+        finally:
+            self.run.release()
 
     def _wake(self, *, everyone: bool) -> None:
         """Choose who hears of the next steps. On a tiny model even a hook that returns at once can be measured."""
@@ -180,7 +230,8 @@ class Recorder(Callback):
             hook: [each for each in self._listeners[hook] if everyone or not each.is_resting(self.run)]
             for hook in _STEP_HOOKS
         }
-        self.on_before_optimizer_step = self._before_optimizer_step if self._awake["before_optimizer_step"] else None
+        is_wanted = self._awake["before_optimizer_step"] or self.run.capture
+        self.on_before_optimizer_step = self._before_optimizer_step if is_wanted else None
 
     def _close(self) -> None:
         decided = {check.code for check in self.run.record.checks}
@@ -251,6 +302,11 @@ class Recorder(Callback):
         if isinstance(verdict, Finding) and not all(each.screen(verdict) for each in self._listeners["screen"]):
             return Check(verdict.code, "skipped", "ignored", voided=True)
         return verdict
+
+
+def _current(batch: Any, batch_idx: int) -> tuple[None, int]:
+    """Under `dataloader_iter`, Lightning's hook gets the batch before the one that the step is about to fetch."""
+    return None, 0 if batch is None else batch_idx + 1
 
 
 def _states(callbacks: Iterable[Callback]) -> dict[str, Any]:

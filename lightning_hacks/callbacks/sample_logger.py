@@ -9,17 +9,24 @@ from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import numpy as np
+from torch import Tensor
 
 from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.compat import local
 from lightning_hacks.findings import Skip, UsageError, unknown
-from lightning_hacks.measure.samples.fixed_set import MOST_BATCHES, FixedSet
+from lightning_hacks.measure.optimizers import trainable
+from lightning_hacks.measure.samples.fixed_set import MOST_BATCHES, MOST_BYTES, FixedSet
 from lightning_hacks.measure.samples.forms import Hints, Job, Kind
 from lightning_hacks.measure.samples.generated import generated, real_like
-from lightning_hacks.measure.samples.reading import Reading, read
-from lightning_hacks.render import tensorboard
+from lightning_hacks.measure.samples.reading import Labels, Reading, read
+from lightning_hacks.measure.weights import sample
+from lightning_hacks.render import loggers
 from lightning_hacks.render.samples.album import Album, View
 from lightning_hacks.rules.variety import COLLAPSED_OUTPUTS, VarietyWatch
 from lightning_hacks.run import Run
+from lightning_hacks.watch.arrays import byte_size
+from lightning_hacks.watch.nests import tensors
+from lightning_hacks.watch.recording import Recording
 
 SOONEST = 32  # steps between looks; one costs as much as a few steps of a large model
 THRIFT = 50  # as a member of Hacks, it waits this many times as long as its last look took: 2% of a run at most
@@ -80,8 +87,14 @@ class SampleLogger(Observer):
     def reset(self) -> None:
         self._album = Album(self.hints)
         self._fixed: FixedSet | None = None
-        self._collecting = self._has_pictures = False
+        self._split: str | None = None
+        """Where the fixed set comes from."""
+        self._labels: Labels | None = None
+        self._has_pictures = self._is_due = self._is_new_split = False
+        self._training_rows = 1
         self._looked_at: int | None = None
+        self._weights_seen: tuple[float, ...] | None = None
+        """A sample of the weights at the latest real validation that was looked at."""
         self._rests_until = 0.0
         self._problem: str | None = None
         self._made: np.ndarray | None = None
@@ -93,16 +106,19 @@ class SampleLogger(Observer):
         super().setup(trainer, pl_module, stage)
 
     def before_batch(self, run: Run) -> None:
-        if run.batches > MOST_BATCHES:
-            return
+        if run.batches == 1 or (run.batches <= MOST_BATCHES and run.batch is None):
+            run.watch(self)
+        elif run.batches <= MOST_BATCHES:
+            self._take(run, tensors(run.batch))
+
+    def after_step(self, run: Run) -> None:
+        with self._excused(run, first=True):
+            if run.batches == 1:
+                self._first_look(run)
+            self._take(run, run.recording().batch, run.recording() if run.batches == 1 else None)
         if run.batches == 1:
-            self._first_look(run)
-        if self._made is not None and (real := real_like(self._made, run.batch)) is not None:
-            self._real.append(real)
-        if run.trainer.is_global_zero and (run.batches == 1 or not run.trainer.enable_validation):
-            self._fixed = self._fixed or FixedSet("train")
-            with self._excused(run):
-                self._fixed.offer(run.batch, run.batches - 1)
+            with run.attempt(COLLAPSED_OUTPUTS):
+                self._first_generated(run)
 
     def is_resting(self, run: Run) -> bool:
         return run.batches >= MOST_BATCHES
@@ -110,30 +126,38 @@ class SampleLogger(Observer):
     def close_window(self, run: Run) -> None:
         """Without validation the looks are at training data, where only pictures and text are worth following."""
         worthwhile = self.generate or self._has_pictures
-        if worthwhile and not run.alone and not run.trainer.enable_validation and run.batches >= SOONEST:
-            self._look_if_due(run)
+        is_time = not (run.alone or run.trainer.enable_validation) and run.batches >= SOONEST
+        if worthwhile and is_time and self._becomes_due(run):
+            self._look(run, again=True)
 
     def before_eval_batch(self, run: Run) -> None:
-        if run.stage == "sanity" or run.dataloader_idx or not run.trainer.is_global_zero or _has_samples(run):
+        if run.stage == "sanity" or run.dataloader_idx or _has_samples(run):
             return
-        if self._fixed is None or self._fixed.stage == "train":
+        if not run.batch_idx and self._becomes_due(run) and run.trainer.is_global_zero:
             totals = run.trainer.num_test_batches if run.stage == "test" else run.trainer.num_val_batches
-            self._fixed, self._collecting = FixedSet(run.stage, totals[0]), True
-        if self._collecting:
-            with self._excused(run):
-                self._fixed.offer(run.batch, run.batch_idx)
+            self._fixed = FixedSet(self.hints, self._labels, totals[0])
+            self._is_new_split, self._split = self._split != _SPLITS[run.stage], _SPLITS[run.stage]
+        if self._is_due and self._fixed is not None and self._fixed.wants(run.batch_idx):
+            run.watch(self)
+
+    def after_eval_step(self, run: Run) -> None:
+        assert self._fixed
+        with self._excused(run):
+            self._fixed.add(run.recording())
+            self._weights_seen = _weight_sample(run.module)
 
     def after_eval(self, run: Run) -> None:
-        if not _has_samples(run):
-            self._look_if_due(run)
-        self._collecting = False
+        if self._is_due and not (run.is_last_validation and not self._is_new_split and run.trainer.state.fn == "fit"):
+            self._look(run)
+        self._is_due = False
         if run.trainer.state.fn != "fit":
             self._fixed = None
 
     def finish(self, run: Run) -> None:
+        """The final weights are put through the recordings, unless the last validation has shown them."""
         if self._looked_at is not None and self._looked_at >= run.step - 1:
             self._album.forget(self._looked_at)
-        self._look(run, last=True)
+        self._look(run, last=True, again=self._weights_seen != _weight_sample(run.module))
         self._fixed, self._real = None, []
 
     def describe(self, run: Run) -> None:
@@ -142,47 +166,80 @@ class SampleLogger(Observer):
 
     def _first_look(self, run: Run) -> None:
         """Wrong arguments surface here, on all ranks and before any time is spent on training."""
-        with self._excused(run, first=True):
-            reading = read(run.trace(), self.hints)
-            self._album.hints = replace(self.hints, class_names=_class_names(run, reading, self.hints))
-            self._has_pictures = reading.form.kind in ("image", "signal") or self.hints.decode is not None
-            self._show(run, self._album.add_inputs(reading, "training"))
-        with run.attempt(COLLAPSED_OUTPUTS):
-            if self.generate is None:
-                raise Skip("SampleLogger was given no generate")
-            self._made = generated(run.module, self.generate)
-            self._show(run, self._album.add_generated(self._made, real_like(self._made, run.batch), run.step))
+        if (task := run.find_task()) and task.classes:
+            self._labels = Labels(task.sources, task.classes)
+        reading = read(run.recording(), self.hints)
+        self._training_rows = len(reading.samples)
+        self._album.hints = replace(self.hints, class_names=_class_names(run, reading, self.hints))
+        self._has_pictures = reading.form.kind in ("image", "signal") or self.hints.decode is not None
+        self._show(run, self._album.add_inputs(reading, "training"))
 
-    def _look_if_due(self, run: Run) -> None:
-        began, before = time.monotonic(), self._looked_at
-        if before is None or (run.step >= max(2 * before, before + SOONEST) and began >= self._rests_until):
-            self._looked_at = run.step
-            self._look(run)
-            self._rests_until = began + self.quiet * THRIFT * (time.monotonic() - began)
+    def _first_generated(self, run: Run) -> None:
+        if self.generate is None:
+            raise Skip("SampleLogger was given no generate")
+        self._made = generated(run.module, self.generate)
+        real = real_like(self._made, run.recording().batch)
+        self._real += [] if real is None else [real]
+        self._show(run, self._album.add_generated(self._made, real, run.step))
 
-    def _look(self, run: Run, *, last: bool = False) -> None:
-        step = None if last else run.step
+    def _take(self, run: Run, batch: dict[str, Tensor], recording: Recording | None = None) -> None:
+        """Training batches stand in until a validation has run."""
+        if self._made is not None and (real := real_like(self._made, batch)) is not None:
+            self._real.append(real)
+        validates = run.trainer.enable_validation
+        if recording and run.trainer.is_global_zero and not (validates and byte_size(batch.values()) > MOST_BYTES):
+            self._fixed, self._split = FixedSet(self.hints, None), "training"
+        if (
+            self._fixed
+            and self._split == "training"
+            and (recording or not validates)
+            and self._fixed.wants(run.batches - 1)
+        ):
+            with self._excused(run):
+                self._fixed.store(batch, recording)
+
+    def _becomes_due(self, run: Run) -> bool:
+        before = self._looked_at
+        is_time = before is None or (
+            run.step >= max(2 * before, before + SOONEST) and time.monotonic() >= self._rests_until
+        )
+        self._is_due = is_time or run.is_last_validation
+        self._looked_at = run.step if self._is_due else before
+        return self._is_due
+
+    def _look(self, run: Run, *, last: bool = False, again: bool = False) -> None:
+        """`again` runs the recordings with the present weights, where no real validation has just done so."""
+        began, step = time.monotonic(), None if last else run.step
         if self._fixed is not None:
             with self._excused(run):
-                self._show(run, self._outputs(run, self._fixed, step))
+                self._show(run, self._outputs(run, self._fixed, step, again))
         if self.generate is not None:
             with run.attempt(COLLAPSED_OUTPUTS):
                 made = generated(run.module, self.generate)
                 real = np.concatenate(self._real) if self._real and self._real[0].shape[1:] == made.shape[1:] else None
                 run.report(self._variety.judge(made, real, run.step, last=last))
                 self._show(run, self._album.add_generated(made, real, step))
+        self._rests_until = began + self.quiet * THRIFT * (time.monotonic() - began)
 
-    def _outputs(self, run: Run, fixed: FixedSet, step: int | None) -> list[View]:
-        reading, split = fixed.read(run.module, self.hints), _SPLITS[fixed.stage]
+    def _outputs(self, run: Run, fixed: FixedSet, step: int | None, again: bool) -> list[View]:
+        reading, split = fixed.reading, str(self._split)
+        try:
+            reading = fixed.read_again() if again else reading
+        except Skip:
+            if reading is None:
+                raise
+            step = self._looked_at  # the latest real validation stays the latest look
+        if reading is None:
+            return []
         if reading.job == "classification" and reading.form.kind in ("image", "signal"):
             shown, worst = self._album.choose(reading)
-            fixed.add_saliency(run.module, reading, shown + worst, self.hints)
-        inputs = self._album.add_inputs(reading, split) if self._collecting else []
+            fixed.add_saliency(shown + worst, self._training_rows)
+        inputs = self._album.add_inputs(reading, split) if self._is_new_split else []
+        self._is_new_split = False
         return inputs + self._album.add_outputs(reading, split, step)
 
     def _show(self, run: Run, views: list[View]) -> None:
-        if views and (writer := run.tensorboard) is not None:
-            tensorboard.write_views(writer, views, run.step)
+        loggers.log_views(run.trainer, views, run.step)
 
     @contextmanager
     def _excused(self, run: Run, *, first: bool = False) -> Iterator[None]:
@@ -193,6 +250,12 @@ class SampleLogger(Observer):
             self._problem = str(error) if isinstance(error, Skip) else f"{type(error).__name__}: {error}"
             if first or not isinstance(error, UsageError):  # later, only rank 0 is here, and the run is worth keeping
                 run.absorb(error, ())
+
+
+def _weight_sample(module: Any) -> tuple[float, ...]:
+    """Enough to tell that the weights were trained on, restored or averaged."""
+    weights = [part for each in trainable(module).values() if (part := local(each)).untyped_storage().nbytes()]
+    return tuple(sample(each).sum().item() for each in weights[:1] + weights[-1:])
 
 
 def _has_samples(run: Run) -> bool:

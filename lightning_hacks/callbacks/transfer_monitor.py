@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_hacks import distributed
+from lightning_hacks import compat
 from lightning_hacks.callbacks.evaluating import Evaluating
 from lightning_hacks.findings import Skip, Verdict
 from lightning_hacks.measure import drift
@@ -143,7 +143,7 @@ class TransferMonitor(Evaluating):
     def _read_weights(self, run: Run, *, judge: bool) -> None:
         self._next_reading = run.batches + min(run.batches, DRIFT_EVERY)
         tensors = drift.watched(run.module)
-        if any(map(distributed.is_flattened, tensors.values())):
+        if any(map(compat.is_flattened, tensors.values())):
             raise Skip("the weights are sharded in a form that cannot be read layer by layer")
         now, (frozen, pushed) = drift.sample(tensors), drift.frozen(run.module, run.trainer.optimizers)
         self._start = now | self._start

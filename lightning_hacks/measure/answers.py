@@ -1,4 +1,4 @@
-"""What the model makes of batches that were put aside."""
+"""What the model made of a batch, and which of the batch's values it saw."""
 
 import math
 from collections.abc import Sequence
@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.arrays import to_array
-from lightning_hacks.measure.nests import map_tensors
-from lightning_hacks.measure.replay import Stage, replay
-from lightning_hacks.measure.sandbox import undisturbed
-from lightning_hacks.measure.task import Task, infer_task
+from lightning_hacks.watch.arrays import to_array
+from lightning_hacks.watch.probe import probe
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.task import Task
 
 MAX_SCORES = 64  # outputs of one sample that are compared with its label
 MAX_LABELS = 1 << 14  # of one batch, which masks exceed
@@ -43,30 +41,17 @@ def answers(task: Task) -> Answers:
     return Answers(labels, predicted, outputs, len(scores))
 
 
-def replayed(module: Any, batches: Sequence[Any], step: Stage) -> list[Answers]:
-    """The answers to `batches` in eval mode."""
-    with undisturbed(module):
-        return [answers(infer_task(replay(module, batch, "val", step=step))) for batch in batches]
-
-
 def joined(parts: Sequence[Answers]) -> Answers:
     labels, predicted, scores, samples = zip(*parts)
     return Answers(np.concatenate(labels), np.concatenate(predicted), np.concatenate(scores), sum(samples))
 
 
-def reaches_model(module: Any, batch: Any, name: str, position: Sequence[int]) -> bool:
+def reaches_model(recording: Recording, name: str, position: Sequence[int]) -> bool:
     """Whether the model sees this position of each sample. The step may cut the target out of its table itself."""
-
-    def altered(path: str, tensor: Tensor) -> Tensor:
-        if path == name and all(index < size for index, size in zip(position, tensor.shape[1:])):
-            tensor = tensor.clone()
-            place: Any = (slice(None), *position[: tensor.ndim - 1])
-            column = tensor[place]
-            column.copy_(column == 0)
-        return tensor
-
-    with undisturbed(module, seed=0):
-        before = replay(module, batch).entries
-    with undisturbed(module, seed=0):
-        after = replay(module, map_tensors(batch, altered)).entries
-    return not all(torch.equal(one.tensor, other.tensor) for one, other in zip(before, after))
+    entering = [entry.value for entry in recording.entries if name in entry.sources]
+    altered = recording.batch[name].clone()
+    if not entering or any(index >= size for index, size in zip(position, altered.shape[1:])):
+        return False
+    place: Any = (slice(None), *position[: altered.ndim - 1])
+    altered[place] = (altered[place] == 0).to(altered.dtype)
+    return not all(map(torch.equal, probe(recording, entering), probe(recording, entering, {name: altered})))

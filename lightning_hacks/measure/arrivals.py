@@ -1,16 +1,18 @@
 """Bounded samples of the data where it meets the model's first weights."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 from einops import rearrange
+from torch import Tensor
 
-from lightning_hacks.measure.arrays import has_real_rows
-from lightning_hacks.measure.nests import tensors
-from lightning_hacks.measure.trace import CHANNELS_FIRST, Entry, Trace
 from lightning_hacks.rules.data.inputs import Arrival
+from lightning_hacks.watch.arrays import has_real_rows, is_dense
+from lightning_hacks.watch.calls import CHANNELS_FIRST
+from lightning_hacks.watch.recording import Entry, Recording
 
 MAX_LAYERS = 8  # first layers that are followed; a table can have an embedding for each column
 MAX_SAMPLES = 256  # of one batch
@@ -18,21 +20,23 @@ MAX_COLUMNS = 1024
 VALUES = 1 << 16  # of one batch at one layer; shares and means are then good to under 1%
 
 
-def first_entries(trace: Trace) -> list[Entry]:
+def first_entries(recording: Recording) -> Iterator[tuple[Entry, Tensor]]:
     """The first tensor that meets each of the first layers."""
     found: dict[str, Entry] = {}
-    for entry in trace.entries:
-        if has_real_rows(entry.tensor):
+    for entry in recording.entries:
+        if entry.value.shape and all(entry.value.shape) and not entry.value.dtype.is_complex:
             found.setdefault(entry.layer, entry)
-    return sorted(found.values(), key=lambda entry: not entry.tensor.is_floating_point())[:MAX_LAYERS]
+    for entry in sorted(found.values(), key=lambda entry: not entry.value.dtype.is_floating_point)[:MAX_LAYERS]:
+        if is_dense(tensor := entry.value.read()):
+            yield entry, tensor
 
 
-def add_arrivals(known: dict[str, Arrival], trace: Trace) -> None:
-    """Add this replay's samples to `known`, by layer."""
-    batch = {name: each for name, each in tensors(trace.batch).items() if has_real_rows(each)}
-    varying = {name for name in trace.inputs & batch.keys() if (batch[name] != batch[name][:1]).any()}
-    for entry in first_entries(trace):
-        values, stride = _thinned(entry)
+def add_arrivals(known: dict[str, Arrival], recording: Recording) -> None:
+    """Add this step's samples to `known`, by layer."""
+    batch = {name: each for name, each in recording.batch.items() if has_real_rows(each)}
+    varying = {name for name in recording.inputs & batch.keys() if (batch[name] != batch[name][:1]).any()}
+    for entry, tensor in first_entries(recording):
+        values, stride = _thinned(tensor, entry.op)
         if not len(values := values[np.isfinite(values).all((1, 2))]):
             continue
         sources = [batch[name] for name in entry.sources & batch.keys()]
@@ -42,7 +46,7 @@ def add_arrivals(known: dict[str, Arrival], trace: Trace) -> None:
             values=values,
             stride=stride,
             op=entry.op,
-            is_float=entry.tensor.is_floating_point(),
+            is_float=tensor.is_floating_point(),
             is_image=entry.op in ("conv2d", "conv3d") or any(each.ndim >= 4 for each in sources),
             reshaped=not any(values.shape[-1] in each.shape[1:] for each in sources),
             beside_varying=bool(varying - entry.sources),
@@ -62,12 +66,12 @@ def _joined(old: Arrival, new: Arrival) -> Arrival:
     return replace(old, values=values, beside_varying=old.beside_varying or new.beside_varying)
 
 
-def _thinned(entry: Entry) -> tuple[np.ndarray, int]:
+def _thinned(tensor: Tensor, op: str) -> tuple[np.ndarray, int]:
     """[samples, positions, columns], at the same random positions each time, and the stride of the columns."""
-    tensor = entry.tensor.detach()[:MAX_SAMPLES]
+    tensor = tensor[:MAX_SAMPLES]
     if tensor.ndim == 1 or not tensor.is_floating_point():
         tensor = tensor.unsqueeze(-1)
-    channels_first = entry.op.startswith(CHANNELS_FIRST)
+    channels_first = op.startswith(CHANNELS_FIRST)
     pattern = (
         "sample column ... -> sample (...) column" if channels_first else "sample ... column -> sample (...) column"
     )

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from lightning_hacks.measure.task import Task
 from lightning_hacks.rules.curves.context import Chance
+from lightning_hacks.watch.task import Task
 
 SKILL = 0.05  # share of the loss that is saved by giving each sample its own prediction instead of its neighbour's
 FEWEST = 3  # batches from which the scatter of a regression's chance is estimated
@@ -35,7 +35,7 @@ class ChanceEstimate:
             is_squared = task.loss == "mse_loss"
             self.spreads.append(chance * (rows / (rows - 1)) ** (1 if is_squared else 0.5))
             self.meaning = "the variance of the targets" if is_squared else "the loss of the best constant"
-        self.skills.append(_skill(task))
+        self.skills.append(_skill(task.excerpt()))
 
     def levels(self) -> list[Chance]:
         """The exact level first. An estimated one is left out while the model is seen to use its input."""

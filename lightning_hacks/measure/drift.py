@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_hacks import distributed
-from lightning_hacks.distributed import local
-from lightning_hacks.measure.arrays import on_one_device
+from lightning_hacks.compat import local
 from lightning_hacks.measure.optimizers import held
+from lightning_hacks.watch import shards
+from lightning_hacks.watch.arrays import on_one_device
 
 SAMPLE = 1024  # values of a tensor; the norm of a dense change is then known to about 2%
 MOST_GROUPS = 64  # charts of drift; a transformer of 32 blocks gets one for each
@@ -26,7 +26,7 @@ def _positions(size: int, device: torch.device) -> Tensor:
 
 
 def _sampled(tensor: Tensor) -> Tensor:
-    flat = distributed.whole(tensor.detach()).flatten()
+    flat = shards.whole(tensor.detach()).flatten()
     flat = flat[_positions(len(flat), flat.device)] if len(flat) > SAMPLE else flat
     return (flat.abs() if flat.is_complex() else flat).float()
 

@@ -13,18 +13,19 @@ import torch
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 
-from lightning_hacks import distributed
 from lightning_hacks.findings import Skip, UsageError
 from lightning_hacks.measure import features, metrics
 from lightning_hacks.measure.drift import STATISTICS
-from lightning_hacks.measure.nests import map_tensors
-from lightning_hacks.measure.replay import Stage, enter_stage, replay, to_device
-from lightning_hacks.measure.sandbox import swap, undisturbed
-from lightning_hacks.measure.scoring import Outcome, Reading, from_pair, from_trace, read, sliced
+from lightning_hacks.measure.scoring import Outcome, Reading, classifies, from_pair, from_recording, read, sliced
 from lightning_hacks.measure.sources import Source
 from lightning_hacks.rules.intervals import Level, Scale
 from lightning_hacks.rules.slices import Score
 from lightning_hacks.run import Run
+from lightning_hacks.watch import shards
+from lightning_hacks.watch.nests import map_tensors
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.rehearsal import Rehearsal, Stage
+from lightning_hacks.watch.task import find_task
 
 MOST = 100_000  # examples of one set; that bounds memory, and puts an error rate within 0.3 points
 BLOCKS = 16  # parts that a spread is estimated from; Student's t is then within a tenth of the normal
@@ -57,8 +58,6 @@ class Evaluator:
         self.steps: tuple[Stage, ...] = ()
         """The module's steps to try, in order. Empty until `calibrate` has succeeded."""
         self.classifies = self.by_example = False
-        self.heads = 1
-        """The number of predictions in a step, of which one is scored."""
         self.guessing: float | None = None
         """The level of a classifier that answers uniformly at random."""
 
@@ -76,12 +75,12 @@ class Evaluator:
         self.steps, sources = (), list(sources)
         with torch.inference_mode(False):
             batches = [source.first() for source in sources]
-        with undisturbed(module, seed=0, all_ranks=True), torch.no_grad():
+        rehearsal = Rehearsal(module, together=True)
+        with rehearsal.running():
             with _blaming(self.predict is not None, "predict"):
-                batches = [self._first_usable(module, *each)[0] for each in zip(batches, sources)]
-                steps, outcome = self._choose_steps(module, batches)
+                batches = [self._first_usable(rehearsal, *each)[0] for each in zip(batches, sources)]
+                steps, outcome = self._choose_steps(rehearsal, batches)
             self.classifies, size = outcome.classifies, sources[0].batch_size
-            self.heads = outcome.heads if self.classifies or self.metric is not None else 1
             count = _count(batches[0], sources[0].plan(size, size)[0])
             reading = read(outcome, 0, count, errors=self.classifies)
             self.by_example = self.metric is None and len(reading.parts) == count
@@ -98,17 +97,17 @@ class Evaluator:
                 self.guessing = 1 - 1 / (outcome.task.classes or 2) if self.classifies and outcome.task else None
         self.steps = steps
 
-    def _choose_steps(self, module: Any, batches: list[Any]) -> tuple[tuple[Stage, ...], Outcome]:
+    def _choose_steps(self, rehearsal: Rehearsal, batches: list[Any]) -> tuple[tuple[Stage, ...], Outcome]:
         """Predictions compare whichever step made them. Losses compare only if one step made them all."""
         usable: list[tuple[Stage, Outcome]] = []
         reason = "no step gives predictions and targets, or a loss: pass predict"
         for step in _STEPS:
             try:
-                outcome = self._outcome(module, batches[0], step)
+                outcome = self._outcome(rehearsal, batches[0], step)
                 if outcome.classifies or (self.metric is not None and outcome.pair):
                     return (step, *(other for other in _STEPS if other != step)), outcome
                 if self.metric is None and outcome.loss is not None:
-                    usable += [(step, outcome)] * all(self._outcome(module, each, step) for each in batches[1:])
+                    usable += [(step, outcome)] * all(self._outcome(rehearsal, each, step) for each in batches[1:])
             except Skip as skip:
                 reason = str(skip)
         if usable:
@@ -117,21 +116,24 @@ class Evaluator:
             raise ValueError("its predictions and targets do not match in shape, so it needs a metric")
         raise Skip(reason)
 
-    def _outcome(self, module: Any, batch: Any, step: Stage) -> Outcome:
+    def _outcome(self, rehearsal: Rehearsal, batch: Any, step: Stage) -> Outcome:
         if self.predict is None:
-            return from_trace(replay(module, batch, "val", step=step))
-        with ExitStack() as stack:
-            enter_stage(stack, module, "val")
-            return from_pair(self.predict(module, batch))
+            return from_recording(rehearsal.step(batch, step, self._is_enough))
+        return from_pair(rehearsal.call(self.predict, map_tensors(batch, lambda _, x: x.clone())))
 
-    def _first_usable(self, module: Any, batch: Any, source: Source) -> tuple[Any, Outcome]:
+    def _is_enough(self, recording: Recording) -> bool:
+        """Whether the step has shown what is scored. Where that is its loss, it runs until that is known."""
+        task = find_task(recording)
+        return task is not None and (bool(task.sources) if self.metric is not None else classifies(task, recording))
+
+    def _first_usable(self, rehearsal: Rehearsal, batch: Any, source: Source) -> tuple[Any, Outcome]:
         """The batch on the device, and its outcome. Some only get their labels from training's transfer hook."""
         reasons = []
         for stage in _STEPS[:2]:
-            arrived = _arrived(module, batch, source, stage)
+            arrived = _arrived(rehearsal, batch, source, stage)
             for step in self.steps or _STEPS:
                 try:
-                    outcome = self._outcome(module, arrived, step)
+                    outcome = self._outcome(rehearsal, arrived, step)
                 except Skip as skip:
                     reasons.append(str(skip))
                     continue
@@ -151,10 +153,15 @@ class Evaluator:
     ) -> dict[str, Score]:
         """Score the first `most` examples of each set. `detail` adds features. All ranks call this together."""
         batch_size = self.batch_size(sources.values(), most)
-        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), _statistics_of_rank_zero(run):
-            return {name: self._score(run, each, each.plan(most, batch_size), detail) for name, each in sources.items()}
+        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+            rehearsal = Rehearsal(run.module, together=True)
+            _share_statistics(run, rehearsal.module)
+            return {
+                name: self._score(run, rehearsal, each, each.plan(most, batch_size), detail)
+                for name, each in sources.items()
+            }
 
-    def _score(self, run: Run, source: Source, plan: list[Any], detail: bool) -> Score:
+    def _score(self, run: Run, rehearsal: Rehearsal, source: Source, plan: list[Any], detail: bool) -> Score:
         replica, numbers, padding = _share(run, source, len(plan))
         span = 1 if source.indices is None else max(1, len(plan) // BLOCKS)  # a stream may end before its plan
         meter = None if self.metric is None else metrics.Meter(self.metric, run.module.device, span)
@@ -165,7 +172,7 @@ class Evaluator:
                 featured = (
                     detail and number * (len(plan[0]) if isinstance(plan[0], list) else source.batch_size) < FEATURED
                 )
-                batch, outcome, found = self._run(run.module, batch, source, number, featured)
+                batch, outcome, found = self._run(rehearsal, batch, source, number, featured)
                 if position < len(numbers):
                     readings.append(self._read(batch, outcome, found, number, plan[number]))
                     if meter is not None and outcome.pair:
@@ -185,11 +192,11 @@ class Evaluator:
             raise Skip(f"the {self.scale.name} is not finite")
         return _detailed(Score(level, parts), readings)
 
-    def _run(self, module: Any, batch: Any, source: Source, seed: int, featured: bool) -> tuple[Any, Outcome, Any]:
+    def _run(self, rehearsal: Rehearsal, batch: Any, source: Source, seed: int, featured: bool) -> tuple[Any, ...]:
         """The batch on the device, what the model made of it, and its features if they are wanted."""
-        with undisturbed(module, seed=seed, all_ranks=True), torch.no_grad(), ExitStack() as stack:
-            found = stack.enter_context(features.last_input(module)) if featured else []
-            return *self._first_usable(module, batch, source), found
+        with rehearsal.running(seed=seed), ExitStack() as stack:
+            found = stack.enter_context(features.last_input(rehearsal.module)) if featured else []
+            return *self._first_usable(rehearsal, batch, source), found
 
     def _read(self, batch: Any, outcome: Outcome, found: Any, number: int, planned: Any) -> Reading:
         count = _count(batch, planned)
@@ -199,12 +206,11 @@ class Evaluator:
         return replace(reading, slices=sliced(reading, self.slices, batch), features=rows, examples=examples)
 
 
-def _arrived(module: Any, batch: Any, source: Source, stage: Stage) -> Any:
+def _arrived(rehearsal: Rehearsal, batch: Any, source: Source, stage: Stage) -> Any:
+    """A copy, since transfer hooks may change the batch and it may be tried twice."""
     if source.transferred:
-        return map_tensors(batch, lambda _, each: each.to(module.device))
-    with ExitStack() as stack:
-        swap(stack, module, training=stage == "train")
-        return to_device(module, batch, stage)
+        return map_tensors(batch, lambda _, each: each.to(rehearsal.device, copy=True))
+    return rehearsal.to_device(map_tensors(batch, lambda _, each: each.clone()), stage)
 
 
 def _count(batch: Any, planned: Any) -> int:
@@ -214,7 +220,7 @@ def _count(batch: Any, planned: Any) -> int:
 def _share(run: Run, source: Source, batches: int) -> tuple[int, range, int]:
     """This rank's place among the data-parallel replicas, the batches it takes, and the idle ones it must add."""
     layout = run.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-    replica, sharded = layout["rank"], distributed.is_sharded(run.module)
+    replica, sharded = layout["rank"], shards.is_sharded(run.module)
     if source.indices is None:  # a stream may or may not split itself between ranks, so only one can be counted
         if sharded:
             raise Skip("a sharded model cannot be scored on a stream")
@@ -242,21 +248,13 @@ def _detailed(score: Score, readings: list[Reading]) -> Score:
     return score
 
 
-@contextmanager
-def _statistics_of_rank_zero(run: Run) -> Iterator[None]:
+def _share_statistics(run: Run, copy: torch.nn.Module) -> None:
     """Between steps each rank has BatchNorm statistics of its own, and a checkpoint keeps those of rank 0."""
-    buffers = [each for name, each in run.module.named_buffers() if name.endswith(STATISTICS)]
-    own = [each.to("cpu", copy=True) for each in buffers] if run.trainer.world_size > 1 else []
-
-    def load(values: list[torch.Tensor]) -> None:
-        for buffer, value in zip(buffers, values):
-            buffer.data.copy_(value)
-
-    load(run.gather(own if run.trainer.is_global_zero else None)[0] if own else [])
-    try:
-        yield
-    finally:
-        load(own)
+    buffers = [each for name, each in copy.named_buffers() if name.endswith(STATISTICS)]
+    if buffers and run.trainer.world_size > 1:
+        shared = run.gather([each.cpu() for each in buffers] if run.trainer.is_global_zero else None)[0]
+        for buffer, value in zip(buffers, shared):
+            buffer.data = value.to(buffer.device)
 
 
 @contextmanager

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_hacks.measure.arrays import any_non_finite
-from lightning_hacks.measure.trace import Trace
+from lightning_hacks.watch.arrays import any_non_finite
+from lightning_hacks.watch.recording import Recording
 
 WITNESS_SIZE = 8192  # elements: a bias or a norm's scale, never a matrix
 
@@ -43,21 +43,21 @@ class Witness:
         return ("forward", None) if _is_finite(weight) else ("gradient", self.name)
 
 
-def in_replay(trace: Trace, module: Any) -> tuple[str, str | None] | None:
-    """The first non-finite stage of a replayed step and its layer, if the loss is non-finite."""
-    if trace.loss is None or _is_finite(trace.loss):
+def in_recording(recording: Recording, module: Any) -> tuple[str, str | None] | None:
+    """The first non-finite stage of a recorded step and its layer, if the loss is non-finite."""
+    if recording.loss is None or _is_finite(recording.loss.read()):
         return None
-    for entry in trace.entries:
-        if not _is_finite(entry.tensor):
+    for entry in recording.entries:
+        if not _is_finite(entry.value.read()):
             return "input", entry.layer
-    for name, weight in module.named_parameters():
+    for name, weight in () if recording.backward else module.named_parameters():  # a manual step has updated them
         if not is_lazy(weight) and not _is_finite(weight):
             return "weight", name
-    if trace.last_output is None:
+    if recording.last_output is None:
         return None
-    if not _is_finite(trace.last_output):
+    if not _is_finite(recording.last_output.read()):
         return "activation", None
-    return ("loss" if all(_is_finite(call.target) for call in trace.losses) else "target"), None
+    return ("loss" if all(_is_finite(call.target.read()) for call in recording.losses) else "target"), None
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.graph import RESHAPES, live, maker, tail
-from lightning_hacks.measure.task import Task, infer_task
-from lightning_hacks.measure.trace import Call, Comparison, Trace
 from lightning_hacks.rules.loss_inputs import Broadcast, Mismatch, Start
+from lightning_hacks.watch.calls import Call
+from lightning_hacks.watch.graph import RESHAPES, live, maker, tail
+from lightning_hacks.watch.recording import Comparison, Recording
+from lightning_hacks.watch.task import Task, infer_task
 
 SLACK = 0.03  # how far a sum of probabilities is from 1, or a log-probability above 0, by rounding in bfloat16
 FEWEST_TARGETS = 4  # for a usable variance or mean loss
@@ -31,29 +32,29 @@ _ARITHMETIC = {"sub", "rsub", "mul", "add", "div", "truediv"}
 _PASSED_ON = RESHAPES | {"getitem", "dropout"}
 
 
-def mismatches(trace: Trace) -> Iterator[Mismatch]:
-    calls = tail(trace)
+def mismatches(recording: Recording) -> Iterator[Mismatch]:
+    calls = tail(recording)
     for call in calls:
         made = maker(call.inputs[0], _PASSED_ON) if call.inputs else call
         if call.op in _WANT_LOGITS and made is not call and made.learned and made.op in _SQUASHES:
             yield Mismatch(call.op, "logits", f"probabilities in [0, 1] from {made.op}", made.layer)
         elif call.op == "binary_cross_entropy" and made.op in ("clamp", "clip") and maker(made.inputs[0]).is_layer:
             yield Mismatch(call.op, "probabilities", "logits that are clamped to [0, 1]", made.layer)
-    for loss in trace.losses:
-        given = trace.origin(loss.prediction).call
-        trains = given and given.learned and loss.prediction.numel() and any(given in each.inputs for each in calls)
+    for loss in recording.losses:
+        given = loss.prediction.origin.call
+        trains = given and given.learned and all(loss.prediction.shape) and any(given in each.inputs for each in calls)
         if given and trains and (seen := _wrong_values(loss, given)):
             yield Mismatch(loss.op, *seen, given.layer)
-    if not trace.losses and calls and _picks_raw_scores(trace):
+    if not recording.losses and calls and _picks_raw_scores(recording):
         yield Mismatch("The hand-written loss", "log-probabilities", "raw logits", calls[-1].layer)
 
 
-def _picks_raw_scores(trace: Trace) -> bool:
+def _picks_raw_scores(recording: Recording) -> bool:
     with suppress(Skip):
-        task = infer_task(trace)
-        if task.kind == "multiclass" and task.loss is None and trace.loss is not None:
+        task = infer_task(recording)
+        if task.kind == "multiclass" and task.loss is None and recording.loss is not None:
             picked = F.nll_loss(task.prediction.float(), task.labels()).item()
-            return picked != 0 and math.isclose(picked, trace.loss.item(), rel_tol=1e-3)
+            return picked != 0 and math.isclose(picked, recording.loss.item(), rel_tol=1e-3)
     return False
 
 
@@ -61,7 +62,7 @@ def _wrong_values(loss: Comparison, call: Call) -> tuple[str, str] | None:
     """What the loss wants and what it gets, if they differ."""
     if loss.op not in ("cross_entropy", "nll_loss", "kl_div", "ctc_loss"):
         return None
-    values = loss.prediction.detach()
+    values = loss.rows[0] if loss.rows else loss.prediction.read()
     axis = 1 if loss.op in ("cross_entropy", "nll_loss") and values.ndim > 1 else -1
     low, high = (each.item() for each in values.aminmax())
     if low >= 0 and values.shape[axis] > 1 and (values.sum(axis) - 1).abs().max() < SLACK:
@@ -71,7 +72,7 @@ def _wrong_values(loss: Comparison, call: Call) -> tuple[str, str] | None:
     if high > SLACK:
         return "log-probabilities", f"values from {low:.3g} to {high:.3g}, where none can be above 0"
     if loss.op == "kl_div":
-        negative = not loss.options.get("log_target") and (least := loss.target.min().item()) < -SLACK
+        negative = not loss.options.get("log_target") and (least := loss.target.read().min().item()) < -SLACK
         return ("probabilities", f"a target that goes down to {least:.3g}") if negative else None
     made = maker(call)
     over_batch = made.settings.get("dim", made.settings.get(1)) == 0  # which is batch mixing
@@ -80,8 +81,8 @@ def _wrong_values(loss: Comparison, call: Call) -> tuple[str, str] | None:
     return None
 
 
-def broadcasts(trace: Trace) -> Iterator[Broadcast]:
-    for call in tail(trace):
+def broadcasts(recording: Recording) -> Iterator[Broadcast]:
+    for call in tail(recording):
         if call.learned and len(call.shapes) > 1 and (call.op in _PAIRED_LOSSES or _looks_unmeant(call)):
             first, second = call.shapes[:2]
             result = torch.broadcast_shapes(first, second)
@@ -100,19 +101,16 @@ def _looks_unmeant(call: Call) -> bool:
     return maker(short, _PASSED_ON) is not maker(long, _PASSED_ON) and not (by_hand and short.learned and long.learned)
 
 
-def start(trace: Trace, task: Task) -> Start:
+def start(recording: Recording, task: Task) -> Start:
     """The plain loss is computed afresh, so that weights, sums and extra terms in the user's do not matter."""
-    if (
-        not task.sources
-        or task.loss in (None, "multi_margin_loss")
-        or task.prediction.shape[:1] != task.target.shape[:1]
-    ):
+    if not task.sources or task.loss in (None, "multi_margin_loss") or task.shape[:1] != task.target.shape[:1]:
         raise Skip("the loss has no known level of chance")
-    if any(call.op in ("normalize", "cosine_similarity") for call in tail(trace)):
+    if any(call.op in ("normalize", "cosine_similarity") for call in tail(recording)):
         raise Skip("scaled cosine logits start far above chance by design")
+    task = task.excerpt()
     if task.counted().sum() < FEWEST_TARGETS:
         raise Skip(f"the first batch has fewer than {FEWEST_TARGETS} targets")
-    layer = next((call.layer for call in reversed(live(trace)) if call.is_layer), None)
+    layer = next((call.layer for call in reversed(live(recording)) if call.is_layer), None)
     size = task.prediction.abs().nanmean(dtype=torch.float32).item()
     if task.classes:
         return Start(plain_loss(task), layer, size, task.classes)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.measure.arrays import on_one_device
-from lightning_hacks.measure.trace import Trace
+from lightning_hacks.watch.arrays import on_one_device
+from lightning_hacks.watch.recording import Recording
 
 _PREFIX = "training_step."
 
@@ -89,15 +89,12 @@ class LoggedValues:
                 yield name, (value - total) / (size - count)
 
 
-def objectives(trace: Trace) -> tuple[set[str], set[str]]:
+def objectives(recording: Recording) -> tuple[set[str], set[str]]:
     """The logged names that hold a loss on which backward was called, and those that are only parts or metrics."""
-    logged = {
-        name: each.item() for name, each in trace.logged.items() if isinstance(each, Tensor) and each.numel() == 1
-    }
+    logged = {name: each.item() for name, each in recording.logged.items()}
     matches = [
         [name for name, value in logged.items() if math.isclose(value, loss.item(), rel_tol=1e-6)][:1]
-        for loss in trace.backward
-        if loss.numel() == 1
+        for loss in recording.backward
     ]
     whole = {name for names in matches for name in names}
     return whole, (set(logged) - whole if matches and all(matches) else set())

@@ -10,10 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from lightning_hacks import distributed
-from lightning_hacks.measure.nests import map_tensors
 from lightning_hacks.measure.scoring import Outcome
 from lightning_hacks.rules.intervals import Level
+from lightning_hacks.watch.nests import map_tensors
 
 GUESSES = 5000  # labels that a guess is scored on, which puts its accuracy within 1.5 points
 
@@ -21,12 +20,14 @@ GUESSES = 5000  # labels that a guess is scored on, which puts its accuracy with
 def fresh(metric: Metric, device: torch.device | str) -> Metric:
     clone = metric.clone()
     clone.reset()
+    for part in clone.modules():
+        if isinstance(part, Metric):
+            part.distributed_available_fn = bool  # the ranks' states are merged here, with no collective of its own
     return clone.to(device)
 
 
 def value_of(metric: Metric) -> float:
-    with distributed.hidden():
-        value = metric.compute()
+    value = metric.compute()
     if not isinstance(value, Tensor | float) or (isinstance(value, Tensor) and value.numel() != 1):
         raise ValueError(f"{type(metric).__name__} must give one number; set its `average`")
     return float(value)

@@ -1,23 +1,22 @@
 """Replace some samples of a batch, and see whether the predictions for the others change."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.graph import feeding_layers, is_routed, live, source_line, tail
-from lightning_hacks.measure.nests import map_tensors, tensors
-from lightning_hacks.measure.task import Task, find_task
-from lightning_hacks.measure.trace import Call, Trace, Watcher
 from lightning_hacks.rules.wiring import Mixing
-
-Look = Callable[[Any, Watcher], Trace]
-"""Replays the training step on a batch, in eval mode."""
+from lightning_hacks.watch.calls import Call
+from lightning_hacks.watch.graph import feeding_layers, is_routed, live, tail
+from lightning_hacks.watch.probe import has_running_statistics, probe, require_same_path
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.tape import Value
+from lightning_hacks.watch.task import Task
 
 FAINT = 1e-3  # of the largest change; untouched values are usually equal to the bit
 ROUNDING = 2e-6  # of the largest value: 16 times the spacing of float32
@@ -31,28 +30,38 @@ class Undecided(Skip):
     """A later step may tell: a last layer that starts at zero hides everything before it."""
 
 
-class Outcome(NamedTuple):
-    """One replay, with the output of its last layer."""
+class Outputs:
+    """Some tensors of a recorded step, in eval mode, as they are and as they would be for another batch."""
 
-    trace: Trace
-    last: Tensor | None
-    task: Task | None
+    def __init__(self, recording: Recording, task: Task | None, goals: list[Value]) -> None:
+        self._recording, self._task, self.goals = recording, task, goals
+        recording.tape.verify(goals)
+        self.before = self.given({})
+
+    def given(self, changed: Mapping[str, Tensor]) -> list[Tensor]:
+        return [self._narrowed(*each) for each in zip(self.goals, probe(self._recording, self.goals, changed))]
+
+    def require_trustworthy(self, changed: Mapping[str, Tensor]) -> None:
+        """For a result that would become a finding."""
+        require_same_path(self._recording, self.goals, changed)
+        with suppress(Undecided):
+            changes(self.before[0], self.given({})[0])
+            raise Skip("two runs of the recording give different predictions")
+
+    def _narrowed(self, goal: Value, output: Tensor) -> Tensor:
+        task = self._task
+        if task and goal is task.output:
+            output = task.arrange(output)
+        if task and (task.classes or 0) > WIDE and task.classes in output.shape[1:]:
+            axis = 1 if goal is task.output else 1 + output.shape[1:].index(task.classes)
+            return output.narrow(axis, 0, WIDE).clone()
+        return output
 
 
-def outcome(look: Look, batch: Any) -> Outcome:
-    last: list[Tensor | None] = [None]
-
-    def keep(call: Call, output: Tensor) -> None:
-        if call.is_layer and call.inputs:
-            last[0] = output.detach()
-
-    trace = look(batch, keep)
-    if (task := find_task(trace)) is None:
-        return Outcome(trace, last[0], None)
-    if (task.classes or 0) > WIDE and last[0] is not None and last[0].shape[-1] == task.classes:
-        task, last[0] = replace(task, prediction=task.prediction[:, :WIDE].clone()), last[0][..., :WIDE].clone()
-        trace = replace(trace, losses=[], meetings=[], last_output=None, output=trace.loss)
-    return Outcome(trace, last[0], task)
+class Mixed(NamedTuple):
+    seen: Mixing
+    in_training_only: bool = False
+    """Whether the code that mixes reads `training`, as a hand-written BatchNorm does."""
 
 
 def changes(before: Tensor, after: Tensor) -> Tensor:
@@ -66,47 +75,50 @@ def changes(before: Tensor, after: Tensor) -> Tensor:
     return distance > torch.maximum(FAINT * distance.max(), ROUNDING * largest)
 
 
-def require_repeatable(look: Look, batch: Any, base: Outcome) -> None:
-    with suppress(Undecided):
-        changes(_compared(base)[0], _compared(outcome(look, batch))[0])
-        raise Skip("two runs of the step on one batch give different predictions")
-
-
-def model_inputs(trace: Trace) -> dict[str, Tensor]:
+def model_inputs(recording: Recording) -> dict[str, Tensor]:
     """The batch's tensors whose values enter a layer."""
-    names = {name for entry in trace.entries for name in entry.sources}
-    return {name: tensor for name, tensor in tensors(trace.batch).items() if name in names and tensor.ndim}
+    names = {name for entry in recording.entries for name in entry.sources}
+    return {name: tensor for name, tensor in recording.batch.items() if name in names and tensor.ndim}
 
 
-def mixing(look: Look, batch: Any, base: Outcome, batch_size: int | None) -> Mixing:
+def mixing(recording: Recording, task: Task | None, batch_size: int | None) -> Mixed:
     """Where two axes could be the batch's, the samples mix only if they do along both."""
-    if any(call.op == "batch_norm" and call.settings.get("training") for call in base.trace.calls):
+    if not all(has_running_statistics(each) for each in recording.tape.operations if each.name == "batch_norm"):
         raise Skip("BatchNorm uses the batch's statistics in eval mode too")
-    inputs = model_inputs(base.trace)
+    inputs = model_inputs(recording)
     sequences = {name: each for name, each in inputs.items() if each.ndim > 1 or each.is_floating_point()}
     inputs = sequences or inputs  # lengths stay as they are: packing may need them sorted
-    count = batch_size or _guessed_size(inputs, base.trace)
+    is_drawn = not inputs.keys() & recording.served.keys()
+    count = batch_size if batch_size and not is_drawn else _guessed_size(inputs, recording, is_drawn)
     layouts = _input_layouts(inputs, count)
     if count < 2 or not layouts:
         raise Skip("the inputs have no axis that is known to run over two or more samples")
+    outputs = Outputs(recording, task, _compared(recording, task))
     chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))[: max(1, count // 4)]
     replaced = torch.zeros(count, dtype=torch.bool).index_fill(0, chosen, True)
     results = []
     for axes in layouts:
-        other = _with_replaced(batch, axes, replaced)
-        if not (disturbed := _disturbed(base, outcome(look, other), replaced)):
-            return Mixing(count, len(chosen), 0.0)
+        other = _with_replaced(inputs, axes, replaced)
+        if not (disturbed := _disturbed(recording, outputs.before, outputs.given(other), replaced)):
+            return Mixed(Mixing(count, len(chosen), 0.0))
         results.append((disturbed, other))
-    require_repeatable(look, batch, base)
-    return Mixing(count, len(chosen), results[0][0], *_first_mixer(look, batch, results[0][1], replaced))
+    disturbed, other = results[0]
+    outputs.require_trustworthy(other)
+    if not ((call := _first_mixer(recording, outputs.goals, other, replaced)) and call.site):
+        return Mixed(Mixing(count, len(chosen), disturbed))
+    line = f"{os.path.basename(call.site.file)}:{call.site.line}"
+    return Mixed(Mixing(count, len(chosen), disturbed, call.op, call.layer, line), call.site.reads_mode)
 
 
-def _guessed_size(inputs: dict[str, Tensor], trace: Trace) -> int:
-    """A vector of labels beside sequences or images counts samples. Beside a matrix of floats it may count nodes."""
-    vectors = {len(each) for each in tensors(trace.batch).values() if each.ndim == 1}
-    return (
-        vectors.pop() if len(vectors) == 1 and all(x.ndim > 1 + x.is_floating_point() for x in inputs.values()) else 0
+def _guessed_size(inputs: dict[str, Tensor], recording: Recording, is_drawn: bool) -> int:
+    """A vector of labels beside sequences or images counts samples. Beside a matrix of floats it may count nodes,
+    unless the step drew that from its own iterator and no other tensor reaches a layer."""
+    batch = {name: each for name, each in recording.batch.items() if (name in recording.served) != is_drawn}
+    vectors = {len(each) for each in batch.values() if each.ndim == 1}
+    is_clear = all(x.ndim > 1 + x.is_floating_point() for x in inputs.values()) or (
+        is_drawn and len(recording.inputs) == 1
     )
+    return vectors.pop() if len(vectors) == 1 and is_clear else 0
 
 
 def _input_layouts(inputs: dict[str, Tensor], count: int) -> list[dict[str, int]]:
@@ -121,29 +133,29 @@ def _input_layouts(inputs: dict[str, Tensor], count: int) -> list[dict[str, int]
     return [first] if first == last else [first, last]
 
 
-def _with_replaced(batch: Any, axes: dict[str, int], replaced: Tensor) -> Any:
+def _with_replaced(inputs: dict[str, Tensor], axes: dict[str, int], replaced: Tensor) -> dict[str, Tensor]:
     rows = torch.arange(len(replaced))
     rows[replaced] = rows[~replaced][: int(replaced.sum())]
-    return map_tensors(batch, lambda name, x: x.index_select(axes[name], rows.to(x.device)) if name in axes else x)
+    return {name: x.clone().copy_(x.index_select(axes[name], rows.to(x.device))) for name, x in inputs.items()}
 
 
-def _compared(seen: Outcome) -> list[Tensor]:
+def _compared(recording: Recording, task: Task | None) -> list[Value]:
     """The predictions or, where the loss sets samples against each other, the last layer's output."""
-    if seen.last is None:
+    if (last := recording.last_layer_output) is None:
         raise Skip("the batch reaches no layer")
-    if not (seen.task and seen.task.sources) or any(call.op in _PAIRWISE for call in tail(seen.trace)):
-        return [seen.last]
-    prediction = seen.task.prediction
-    if prediction.numel() == seen.last.numel() and not is_routed(seen.trace):
-        return [prediction, seen.last]
-    return [prediction if prediction.numel() < seen.last.numel() or is_routed(seen.trace) else seen.last]
+    if not (task and task.sources) or any(call.op in _PAIRWISE for call in tail(recording)):
+        return [last]
+    predicted, emitted = task.shape.numel(), torch.Size(last.shape).numel()
+    if predicted == emitted and not is_routed(recording):
+        return [task.output, last]
+    return [task.output if predicted < emitted or is_routed(recording) else last]
 
 
-def _disturbed(base: Outcome, other: Outcome, replaced: Tensor) -> float:
-    count, calls = len(replaced), live(base.trace)
-    reordered = is_routed(base.trace) or any(map(_reorders, feeding_layers(calls)))
+def _disturbed(recording: Recording, base: list[Tensor], other: list[Tensor], replaced: Tensor) -> float:
+    count = len(replaced)
+    reordered = is_routed(recording) or any(map(_reorders, feeding_layers(live(recording))))
     worst = 0.0
-    for before, after in zip(_compared(base), _compared(other)):
+    for before, after in zip(base, other):
         changed = changes(before, after).cpu()
         shares = [rows[~replaced].float().mean().item() for rows in _by_sample(changed, count)]
         if shares and not min(shares):
@@ -172,22 +184,20 @@ def _by_sample(changed: Tensor, count: int) -> Iterator[Tensor]:
             yield rearrange(changed, pattern, sample=count).any(1)
 
 
-def _first_mixer(look: Look, batch: Any, other: Any, replaced: Tensor) -> tuple[str | None, ...]:
-    """The op, layer and source line of the first call whose result differs for the untouched samples."""
+def _first_mixer(recording: Recording, goals: list[Value], other: dict[str, Tensor], replaced: Tensor) -> Call | None:
+    """The first call whose result differs for the untouched samples."""
 
-    def sums(batch: Any) -> list[tuple[Call, str | None, list[Tensor]]]:
-        found = []
+    def sums(changed: dict[str, Tensor]) -> dict[Call, list[Tensor]]:
+        found = {}
 
         def note(call: Call, output: Tensor) -> None:
             axes = [axis for axis, size in enumerate(call.shape) if size == len(replaced)]
-            if axes and output.layout is torch.strided:
-                rows = (reduce(output.detach().movedim(a, 0).abs().float(), "n ... -> n", "sum") for a in axes)
-                found.append((call, source_line(), [each.cpu()[~replaced] for each in rows]))
+            if axes and output.layout is torch.strided and output.dtype is not torch.bool:
+                rows = (reduce(output.movedim(axis, 0).abs().float(), "n ... -> n", "sum") for axis in axes)
+                found[call] = [each.cpu()[~replaced] for each in rows]
 
-        used = set(live(look(batch, lambda call, output: None if output.dtype is torch.bool else note(call, output))))
-        return [each for each in found if each[0] in used]
+        probe(recording, goals, changed, watcher=note)
+        return found
 
-    for (call, line, before), (_, _, after) in zip(sums(batch), sums(other)):
-        if not any(map(torch.equal, before, after)):
-            return call.op, call.layer, line
-    return ()
+    before, after = sums({}), sums(other)
+    return next((call for call, rows in before.items() if not any(map(torch.equal, rows, after[call]))), None)

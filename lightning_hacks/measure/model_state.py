@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_hacks import distributed
-from lightning_hacks.measure.arrays import on_one_device
+from lightning_hacks import compat, distributed
+from lightning_hacks.watch import shards
+from lightning_hacks.watch.arrays import on_one_device
 
 Weights = dict[str, Any]
 
@@ -16,7 +17,7 @@ def capture(trainer: Any) -> Weights:
     """A copy on the host. All ranks call this for a sharded model, and rank 0 alone gets the content."""
     module = trainer.lightning_module
     with torch.inference_mode(False), torch.no_grad():
-        if distributed.is_sharded(module):
+        if shards.is_sharded(module):
             state = distributed.gather_weights(trainer.model)
             return copy.deepcopy(state) if module.device.type == "cpu" else state
         return {
@@ -29,7 +30,7 @@ def put_back(trainer: Any, weights: Weights) -> bool:
     """Load what `capture` gave. Returns False, and changes nothing, if the model has since changed its structure."""
     module = trainer.lightning_module
     with torch.inference_mode(False):
-        if distributed.is_sharded(module):
+        if shards.is_sharded(module):
             distributed.scatter_weights(trainer.model, weights)
             return True
         return load(module, weights)
@@ -48,7 +49,7 @@ def non_finite(module: nn.Module) -> list[str]:
     """The parameters and running statistics that hold NaN or infinity on this rank. One host read."""
     statistics = {name: buffer for name, buffer in module.named_buffers() if "running_" in name}
     named = dict(module.named_parameters()) | statistics
-    parts = {name: distributed.local(each).detach() for name, each in named.items() if not nn.parameter.is_lazy(each)}
+    parts = {name: compat.local(each).detach() for name, each in named.items() if not nn.parameter.is_lazy(each)}
     sums = {name: part.sum(dtype=torch.float32) for name, part in parts.items() if part.is_floating_point()}
     if not sums:
         return []

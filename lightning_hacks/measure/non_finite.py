@@ -10,15 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.measure.arrays import is_dense, on_one_device
-from lightning_hacks.measure.nests import leaves, tensors
 from lightning_hacks.rules.data.non_finite import Hole
+from lightning_hacks.watch.arrays import is_dense, on_one_device
+from lightning_hacks.watch.nests import leaves, tensors
 
 HELD_BYTES = 1 << 22  # small batches are scanned together, which spreads the cost of each torch call over many steps
 HELD_TENSORS = 256  # a tensor from a loader's worker keeps a file descriptor open, and the usual limit is 1,024
 SEARCHED_ARRAYS, SEARCHED_ROWS = 64, 1 << 22  # of a dataset, once a hole is known; this takes well under a second
 
 _Held = tuple[Any, int, int]  # a batch, its index and its step
+
+
+class _Named(dict[str, Tensor]):
+    """The tensors of a batch, under their whole names."""
+
+
+def _tensors(batch: Any) -> dict[str, Tensor]:
+    return batch if type(batch) is _Named else tensors(batch)
 
 
 class _Scan(NamedTuple):
@@ -36,9 +44,11 @@ class HoleWatch:
         self._held: list[_Held] = []
         self._scans: list[_Scan] = []
         self._capacity = 0
+        self._is_plain = True
+        """Whether batches hold little but tensors. Of any other, such as one with NumPy images, only those wait."""
 
     def add(self, batch: Any, batch_idx: int, step: int) -> None:
-        self._held.append((batch, batch_idx, step))
+        self._held.append((batch if self._is_plain else _Named(tensors(batch)), batch_idx, step))
         if len(self._held) > self._capacity:
             self._scan_held(may_read=False)
 
@@ -59,7 +69,9 @@ class HoleWatch:
         held, self._held = self._held, []
         if not held:
             return
-        last = [each for each in tensors(held[-1][0]).values() if is_dense(each)]
+        parts = leaves(held[-1][0], is_leaf=lambda each: type(each) not in (dict, list, tuple))
+        self._is_plain &= all(isinstance(each, Tensor | int | float | str | None) for _, each in parts)
+        last = [each for each in _tensors(held[-1][0]).values() if is_dense(each)]
         size = sum(each.nbytes for each in last)
         self._capacity = min(HELD_BYTES // max(size, 1), HELD_TENSORS // max(len(last), 1))
         for name, stacked, group, origins in _grouped(held):
@@ -85,7 +97,7 @@ def _grouped(held: list[_Held]) -> list[_Group]:
 def _grouped_by_shape(held: list[_Held]) -> list[_Group]:
     groups = defaultdict(list)
     for origin in held:
-        for name, tensor in tensors(origin[0]).items():
+        for name, tensor in _tensors(origin[0]).items():
             if _can_hold_a_hole(tensor):
                 groups[name, tensor.shape[1:], tensor.device].append((tensor, origin))
     split: list[Any] = [(key[0], *zip(*pairs)) for key, pairs in groups.items()]

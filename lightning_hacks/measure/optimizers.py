@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_hacks.measure.trace import owner
 from lightning_hacks.measure.weights import Norms, Reading, samples, summed
 from lightning_hacks.rules.magnitudes import Step
 from lightning_hacks.rules.training import IDLE_STEPS, STALE_STEPS
+from lightning_hacks.watch.calls import owner
 
 HISTORY = 32  # measured steps that are kept: the first ones and the latest
 

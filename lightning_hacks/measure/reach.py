@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_hacks.measure.graph import feeding_layers, is_routed, live, upstream
-from lightning_hacks.measure.trace import Trace
 from lightning_hacks.rules.training import Cause, Idle
+from lightning_hacks.watch.graph import feeding_layers, is_routed, live, upstream
+from lightning_hacks.watch.recording import Recording
 
 _MODEL_LIBRARIES = {"transformers", "timm", "torchvision", "torchaudio", "diffusers", "peft", "open_clip"}
 _SPARE_WORDS = ("pooler", "ema", "teacher", "target", "momentum", "averaged")
@@ -17,7 +17,7 @@ _SPARE_WORDS = ("pooler", "ema", "teacher", "target", "momentum", "averaged")
 
 @dataclass
 class Reach:
-    """Sets of layer names, from one replay. Where the step cannot be replayed, nothing is `known`."""
+    """Sets of layer names, from one recording. Without one, nothing is `known`."""
 
     known: bool = False
     order: dict[str, int] = field(default_factory=dict)
@@ -33,22 +33,23 @@ class Reach:
     routed: bool = False
 
     @classmethod
-    def of(cls, trace: Trace) -> "Reach":
-        calls = live(trace)
-        order = dict.fromkeys(layer for call in trace.calls for layer in call.layers)
+    def of(cls, recording: Recording) -> "Reach":
+        calls = live(recording)
+        order = dict.fromkeys(layer for call in recording.calls for layer in call.layers)
         ends = [
-            call for loss in [*trace.backward, trace.loss] if loss is not None and (call := trace.origin(loss).call)
+            call for loss in [*recording.backward, recording.loss] if loss is not None and (call := loss.origin.call)
         ]
         tracked = {call for call in upstream(ends, lambda call: not call.tracked) if call.tracked}
         feeding = feeding_layers(tracked)
         return cls(
-            known=True,
+            known=bool(recording.calls),
             order={layer: index for index, layer in enumerate(order)},
             live={layer for call in calls for layer in call.layers},
             tracked={layer for call in tracked for layer in call.layers},
-            without_grad=order.keys() - {layer for call in trace.calls if call.grad_enabled for layer in call.layers},
+            without_grad=order.keys()
+            - {layer for call in recording.calls if call.grad_enabled for layer in call.layers},
             feeding={layer for call in feeding for layer in call.layers},
-            routed=is_routed(trace),
+            routed=is_routed(recording),
         )
 
     def explain(self, root: nn.Module, idle: dict[str, bool]) -> list[Idle]:

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.arrays import byte_size, has_real_rows
-from lightning_hacks.measure.nests import map_tensors, tensors
-from lightning_hacks.measure.task import Task
-from lightning_hacks.measure.trace import Trace
 from lightning_hacks.rules.data.rows import Part, Rows
+from lightning_hacks.watch.arrays import has_real_rows
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.task import Task
 
 MAX_ROWS = 2048  # two such samples of 50,000 images that are all leaked share dozens
 MAX_VALUES = 1 << 21  # 8 MB
@@ -22,7 +21,6 @@ MIN_ROWS = 512
 MIN_BATCHES = 8  # so that repeats show even when batches are large
 MAX_PARTS = 32
 IMAGE_VALUES, SEQUENCE_VALUES = 1024, 4096  # of one sample
-KEPT_BYTES, KEPT_BATCHES = 1 << 24, 32
 
 
 @dataclass
@@ -55,9 +53,9 @@ class Layout:
         return labels[:, 0].to(torch.long if self.has_classes else torch.float32, copy=True)
 
 
-def find_layout(trace: Trace, task: Task | None, batch_size: int | None) -> Layout:
-    batch = {name: each for name, each in tensors(trace.batch).items() if has_real_rows(each)}
-    names = [name for name in batch if name in trace.inputs]
+def find_layout(recording: Recording, task: Task | None, batch_size: int | None) -> Layout:
+    batch = {name: each for name, each in recording.served.items() if has_real_rows(each)}
+    names = [name for name in batch if name in recording.inputs]
     if not names:
         raise Skip("no dense tensor of the batch reaches a layer with weights")
     lists = {name.rpartition("[")[0] for name in names}
@@ -68,17 +66,17 @@ def find_layout(trace: Trace, task: Task | None, batch_size: int | None) -> Layo
     else:
         rows = len(max((batch[name] for name in names), key=lambda each: (each.is_floating_point(), each.numel())))
         layout = Layout([name for name in names if len(batch[name]) == rows][:MAX_PARTS])
-    if task and len(targets := (task.sources - trace.inputs) & batch.keys()) == 1:
+    if task and len(targets := (task.sources - recording.inputs) & batch.keys()) == 1:
         _add_label(layout, min(targets), batch, task)
-        if task.classes and not task.whole and trace.loss is not None:
-            others = (trace.origin(trace.loss).sources - trace.inputs - targets) & batch.keys()
+        if task.classes and not task.whole and recording.loss is not None:
+            others = (recording.loss.origin.sources - recording.inputs - targets) & batch.keys()
             layout.weighted = any(batch[name].is_floating_point() for name in others)
     return layout
 
 
 def _add_label(layout: Layout, name: str, batch: dict[str, Tensor], task: Task) -> None:
     raw = batch[name]
-    one_hot = task.kind == "multiclass" and raw.shape == task.prediction.shape and raw.ndim == 2
+    one_hot = task.kind == "multiclass" and raw.shape == task.shape and raw.ndim == 2
     if raw.numel() == len(raw) or one_hot:
         layout.label, layout.single_label = name, True
         layout.has_classes = one_hot or (bool(task.classes) and bool((raw.float().frac() == 0).all()))
@@ -180,22 +178,3 @@ def _stacked(pieces: list[Tensor]) -> Tensor:
     for piece, rows in zip(pieces, whole.split([len(each) for each in pieces])):
         rows[tuple(map(slice, piece.shape))] = piece
     return whole
-
-
-class Shelf:
-    """A few whole batches, to put to the model again once it has trained."""
-
-    def __init__(self) -> None:
-        self.batches: list[Any] = []
-        self.overflowed = False
-        self._bytes = 0
-
-    def add(self, batch: Any, found: dict[str, Tensor]) -> None:
-        if len(self.batches) == KEPT_BATCHES:
-            return
-        size = byte_size(found.values())
-        if self._bytes + size <= KEPT_BYTES:
-            self._bytes += size
-            self.batches.append(map_tensors(batch, lambda _, tensor: tensor.detach().clone()))
-        else:
-            self.overflowed = True

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_hacks.measure.task import Task, find_task
-from lightning_hacks.measure.trace import Trace
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.tape import Value
+from lightning_hacks.watch.task import Task, find_task
 
 MOST_CLASSES = 1000  # with several labels an example, more classes than this are a vocabulary, and are not listed
 
@@ -24,8 +25,6 @@ class Outcome:
     pair: tuple[Any, ...] | None
     loss: float | None = None
     summed: bool = False
-    heads: int = 1
-    """The number of different predictions that the step's losses compare with the task's targets."""
 
 
 @dataclass
@@ -43,26 +42,32 @@ class Reading:
     examples: list[dict[str, Any]] = field(default_factory=list)
 
 
-def from_trace(trace: Trace) -> Outcome:
-    loss = _step_loss(trace)
-    sums = [call.value.item() for call in trace.losses if call.options.get("reduction") == "sum"]
+def from_recording(recording: Recording) -> Outcome:
+    loss = _step_loss(recording)
+    sums = [call.value.item() for call in recording.losses if call.value and call.options.get("reduction") == "sum"]
     summed = loss is not None and any(0 < total <= loss * (1 + 1e-3) for total in sums)
-    if (task := find_task(trace)) is None:
+    if (task := find_task(recording)) is None:
         return Outcome(None, False, None, loss, summed)
-    rebuilds_input = task.kind == "binary" and task.sources <= trace.inputs
-    classifies = task.kind != "regression" and bool(task.sources) and not rebuilds_input
-    rivals = [call.prediction for call in trace.losses if (call.op, call.sources) == (task.loss, task.sources)]
-    heads = 1 + sum(not torch.equal(each, rivals[0]) for each in rivals[1:])
-    return Outcome(task, classifies, _pair(task) if task.sources else None, loss, summed, heads)
+    return Outcome(task, classifies(task, recording), _pair(task) if task.sources else None, loss, summed)
 
 
-def _step_loss(trace: Trace) -> float | None:
+def classifies(task: Task, recording: Recording) -> bool:
+    rebuilds_input = task.kind == "binary" and task.sources <= recording.inputs
+    return task.kind != "regression" and bool(task.sources) and not rebuilds_input
+
+
+def heads(recording: Recording, task: Task) -> int:
+    """The number of different predictions that the step's losses compare with the task's targets."""
+    rivals = [call.prediction for call in recording.losses if (call.op, call.sources) == (task.loss, task.sources)]
+    seen = [each.corner if each.kept is None else each.kept for each in rivals]
+    return 1 + sum(each is None or seen[0] is None or not torch.equal(each, seen[0]) for each in seen[1:])
+
+
+def _step_loss(recording: Recording) -> float | None:
     """What the step returns or, failing that, logs as its loss."""
-    logged = [value for name, value in trace.logged.items() if "loss" in name.lower()]
-    for value in (trace.loss, *logged[:1], *(call.value.mean() for call in trace.losses[:1])):
-        if isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1):
-            return float(value)
-    return None
+    logged = (value for name, value in recording.logged.items() if "loss" in name.lower())
+    value = recording.loss or next(logged, None) or next((call.value for call in recording.losses), None)
+    return value.read().mean().item() if value else None
 
 
 def _pair(task: Task) -> tuple[Tensor, Tensor]:
@@ -97,15 +102,15 @@ def _task_of(preds: Tensor, target: Tensor) -> Task | None:
     if preds.numel() != target.numel():
         for scores in (preds, preds.movedim(-1, 1)) if preds.ndim > 1 and not target.is_floating_point() else ():
             if scores[:, 0].shape == target.shape:
-                return Task("multiclass", scores, target, none, None)
+                return Task("multiclass", Value.of(scores), target, none, None)
         return None
     preds = preds.reshape(target.shape)
     if not preds.is_floating_point():
-        return _Decided("multiclass", preds.long(), target.long(), none, None)
+        return _Decided("multiclass", Value.of(preds.long()), target.long(), none, None)
     if not ((target == 0) | (target == 1)).all():
-        return Task("regression", preds.float(), target.float(), none, "mse_loss", whole=True)
+        return Task("regression", Value.of(preds.float()), target.float(), none, "mse_loss", whole=True)
     probabilities = bool(((preds >= 0) & (preds <= 1)).all())
-    return Task("binary", preds, target, none, "binary_cross_entropy" if probabilities else None)
+    return Task("binary", Value.of(preds), target, none, "binary_cross_entropy" if probabilities else None)
 
 
 class _Decided(Task):
@@ -115,8 +120,11 @@ class _Decided(Task):
     def classes(self) -> int:
         return max(2, int(self.target.max()) + 1, int(self.prediction.max()) + 1)
 
-    def predicted(self) -> Tensor:
-        return self.prediction
+    def arrange(self, output: Tensor) -> Tensor:
+        return output
+
+    def decided(self, prediction: Tensor) -> Tensor:
+        return prediction
 
 
 def read(outcome: Outcome, number: int, count: int, *, errors: bool) -> Reading:

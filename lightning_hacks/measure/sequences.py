@@ -1,21 +1,23 @@
 """Line a model's targets up with its input sequence, and find how far each prediction can see."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.mixing import Look, Outcome, changes, model_inputs, outcome, require_repeatable
-from lightning_hacks.measure.nests import map_tensors
-from lightning_hacks.measure.task import Task
-from lightning_hacks.measure.trace import Trace
+from lightning_hacks.measure.mixing import Outputs, changes, model_inputs
 from lightning_hacks.rules.sequences import Sight
+from lightning_hacks.watch.calls import Call
+from lightning_hacks.watch.probe import probe
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.task import Task
 
 AGREEMENT = 0.95  # of the targets equal the shifted input; a masked model's reach 0.1 and a denoiser's about 0.85
 FEWEST = 8  # compared targets, so that agreement is no accident
 SHORTEST = 4  # positions, to leave some on each side of a change
+SPOILED = 8  # taken off the padding token's score, which changes a loss that counts it even in half precision
 
 
 class Alignment(NamedTuple):
@@ -47,10 +49,10 @@ class Alignment(NamedTuple):
         return (targets == shifted)[telling].float().mean().nan_to_num().item()
 
 
-def alignments(trace: Trace, task: Task | None) -> list[Alignment]:
+def alignments(recording: Recording, task: Task) -> list[Alignment]:
     """For each input that the targets repeat, the best fit."""
-    inputs = model_inputs(trace) if task and task.sources and task.kind != "binary" else {}
-    found = [each for name, source in inputs.items() if task and (each := _aligned(name, source, task))]
+    inputs = model_inputs(recording) if task.sources and task.kind != "binary" else {}
+    found = [each for name, source in inputs.items() if (each := _aligned(name, source, task))]
     if not found:
         raise Skip("not a next-token model")
     return found
@@ -63,9 +65,11 @@ def _aligned(name: str, source: Tensor, task: Task) -> Alignment | None:
     return best if score >= AGREEMENT else None
 
 
-def _is_ahead(aligned: Alignment, trace: Trace, task: Task) -> bool:
+def _is_ahead(aligned: Alignment, recording: Recording, task: Task) -> bool:
     """A decoder may shift its input itself. A sequence autoencoder takes it in twice, once whole."""
-    fed = [_aligned(aligned.name, entry.tensor, task) for entry in trace.entries if aligned.name in entry.sources]
+    fed = [
+        _aligned(aligned.name, entry.value.read(), task) for entry in recording.entries if aligned.name in entry.sources
+    ]
     forms = {(each.shift, each.source.numel()) for each in fed if each} or {(aligned.shift, 0)}
     return len(forms) == 1 and forms.pop()[0] > 0
 
@@ -90,36 +94,35 @@ def _rows(values: Tensor, axis: int) -> Tensor:
     return values.movedim(axis, -1).reshape(-1, values.shape[axis])
 
 
-def sight(look: Look, batch: Any, base: Outcome) -> Sight:
+def sight(recording: Recording, task: Task) -> Sight:
     """An encoder's input may repeat the targets too, so the input that is nearest to healthy speaks for the model."""
-    seen = [_sight(look, batch, base, each) for each in alignments(base.trace, base.task)]
-    best = min(seen, key=lambda each: (abs(each.lead - 1), not each.ahead))
+    found = alignments(recording, task)
+    outputs = Outputs(recording, task, [task.output])
+    seen = [_sight(recording, task, outputs, each) for each in found]
+    best, altered = min(seen, key=lambda each: (abs(each[0].lead - 1), not each[0].ahead))
     if best.lead != 1:
-        require_repeatable(look, batch, base)
+        outputs.require_trustworthy(altered)
     return best
 
 
-def _sight(look: Look, batch: Any, base: Outcome, aligned: Alignment) -> Sight:
-    assert base.task is not None
-    counted, labels = aligned.arrange(base.task.counted()), aligned.arrange(base.task.labels())
-    tokens = base.task.kind == "multiclass"
+def _sight(recording: Recording, task: Task, outputs: Outputs, aligned: Alignment) -> tuple[Sight, dict[str, Tensor]]:
+    counted, labels = aligned.arrange(task.counted()), aligned.arrange(task.labels())
+    tokens = task.kind == "multiclass"
     padding = _padding_token(labels) if tokens else None
     real = counted if padding is None else counted & (labels != padding)
     position = max(2, min(int(real.nonzero()[:, 1].median()), aligned.length - 3) + aligned.shift)
     altered = aligned.source.clone()
     later = altered.movedim(aligned.axis, 0)[position:]
     later.copy_(_other_tokens(later, labels[real]) if tokens else later + aligned.source.std())
-    after = outcome(look, map_tensors(batch, lambda name, x: altered.to(x.device) if name == aligned.name else x)).task
-    if after is None:
-        raise Skip("the step's predictions and targets could not be told")
-    changed = changes(base.task.prediction, after.prediction)
+    other = {aligned.name: altered.to(recording.batch[aligned.name].device)}
+    changed = changes(outputs.before[0], outputs.given(other)[0])
     changed = changed.any(1) if tokens else changed
     if changed.numel() != labels.numel():
         raise Skip("predictions and targets differ in shape")
     changed = aligned.arrange(changed)
     trimmed = aligned.length < aligned.source.shape[aligned.axis]
-    firsts, ahead = (_first(changed), _first(changed & counted)), _is_ahead(aligned, base.trace, base.task)
-    return Sight(aligned.name, aligned.shift, position, *firsts, trimmed, tokens, ahead)
+    firsts, ahead = (_first(changed), _first(changed & counted)), _is_ahead(aligned, recording, task)
+    return Sight(aligned.name, aligned.shift, position, *firsts, trimmed, tokens, ahead), other
 
 
 def _first(changed: Tensor) -> int:
@@ -148,20 +151,22 @@ def _padding_token(labels: Tensor) -> int | None:
     return None
 
 
-def counted_padding(trace: Trace, task: Task) -> tuple[int, float] | None:
-    """The padding token, and its repeats' share of the loss's labels. The gradient tells which labels count."""
-    aligned = alignments(trace, task)[0]
-    labels = aligned.arrange(task.labels())
-    if task.kind != "multiclass" or (token := _padding_token(labels)) is None:
+def counted_padding(recording: Recording, task: Task) -> tuple[int, float] | None:
+    """The padding token, and its repeats' share of the loss's labels. They count if their scores sway the loss."""
+    aligned = alignments(recording, task)[0]
+    labels, counted = aligned.arrange(task.labels()), aligned.arrange(task.counted())
+    if task.kind != "multiclass" or recording.loss is None or (token := _padding_token(labels)) is None:
         return None
-    address = task.prediction.data_ptr()
-    called = next((each.prediction for each in trace.losses if each.prediction.data_ptr() == address), None)
-    scores = trace.last_output if called is None else called
-    if scores is None or trace.loss is None or not (scores.requires_grad and trace.loss.requires_grad):
-        return None
-    (gradient,) = torch.autograd.grad(trace.loss, scores, retain_graph=True, allow_unused=True)
-    if gradient is None:
-        return None
-    counted = aligned.arrange(gradient.any(1 if scores.shape == task.prediction.shape else -1))
     repeats = (labels[:, 1:] == token) & (labels[:, :-1] == token) & counted[:, 1:]
+    if not repeats.any():
+        return token, 0.0
+    is_padding = task.labels() == token
+
+    def spoil(call: Call, output: Tensor) -> None:
+        if call is task.output.origin.call:
+            task.arrange(output).select(1, token).sub_(SPOILED * is_padding)
+
+    recording.tape.verify([recording.loss])
+    if torch.equal(*probe(recording, [recording.loss]), *probe(recording, [recording.loss], watcher=spoil)):
+        return token, 0.0
     return token, (repeats.sum() / counted.sum().clamp(min=1)).item()

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 
 from lightning_hacks.findings import UsageError
 from lightning_hacks.measure.evaluation import MOST
-from lightning_hacks.measure.sandbox import forked_rng
 from lightning_hacks.measure.sources import Kept, Source, as_loader, check_data, is_indexed
 from lightning_hacks.run import Run
+from lightning_hacks.watch.guard import forked_rng
 
 _LOOPS = {"dev": "val", "train": "train", "test": "test"}
 

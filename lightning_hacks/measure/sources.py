@@ -14,12 +14,11 @@ import torch
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils import data
 
-from lightning_hacks import distributed
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.arrays import byte_size, host_copy
-from lightning_hacks.measure.nests import map_tensors, tensors
-from lightning_hacks.measure.sandbox import forked_rng
-from lightning_hacks.measure.snapshot import Snapshot
+from lightning_hacks.watch.arrays import byte_size, host_copy
+from lightning_hacks.watch.guard import Guard, forked_rng
+from lightning_hacks.watch.nests import map_tensors, tensors
+from lightning_hacks.watch.stand_ins import ModuleCopier
 
 DEFAULT_BATCH = 32  # for a data set with no loader to imitate
 KEPT_BYTES = 2**28  # of host memory for one stream: 400 images of 224x224 in float32
@@ -73,12 +72,12 @@ class Source:
         """Up to `most` of the examples that `loader` draws. `limit` is in Lightning's terms: a share, or batches."""
         if not is_indexed(loader):
             return cls(loader, None, most, loader.batch_size or DEFAULT_BATCH)
-        with _unmarked(loader):
+        with forked_rng(_CPU, 0):
             pool, batch_size, in_order = _drawn(loader, gather)
-            if not len(pool):
-                raise Skip("one of the sets is empty")
-            ready = batch_size is None
-            batch_size = batch_size or extract_batch_size(loader.collate_fn(loader.dataset[int(pool[0])]))
+        if not len(pool):
+            raise Skip("one of the sets is empty")
+        ready = batch_size is None
+        batch_size = batch_size or extract_batch_size(cls(loader, np.array(pool[:1]), 1, 1, ready).first())
         per_item = batch_size if ready else 1
         used = limit * batch_size // per_item if isinstance(limit, int) else math.ceil(limit * len(pool))
         count = min(used, len(pool), max(1, most // per_item))
@@ -96,20 +95,23 @@ class Source:
 
     @contextmanager
     def batches(self, plan: list[Any], seed: int = 0) -> Iterator[Iterator[Any]]:
-        """The planned batches, which are the caller's to change."""
+        """The planned batches. Their tensors may be the data set's own."""
         loader = self.loader
-        options: dict[str, Any] = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
+        options: dict[str, Any] = {"worker_init_fn": loader.worker_init_fn}
         if workers := min(loader.num_workers, len(plan)):
             options |= {"num_workers": workers, "multiprocessing_context": loader.multiprocessing_context}
-        with _unmarked(loader, seed):
+        with _reading(loader, seed) as (dataset, options["collate_fn"]):
             if self.indices is None:
-                fresh = data.DataLoader(loader.dataset, loader.batch_size, **options)
+                fresh = data.DataLoader(dataset, loader.batch_size, **options)
             elif loader.batch_sampler is None:
-                fresh = data.DataLoader(loader.dataset, None, sampler=plan, **options)
+                fresh = data.DataLoader(dataset, None, sampler=plan, **options)
             else:
-                fresh = data.DataLoader(loader.dataset, batch_sampler=plan, **options)
+                fresh = data.DataLoader(dataset, batch_sampler=plan, **options)
             batches = islice(fresh, len(plan))
-            yield (map_tensors(each, _cloned) for each in batches) if loader.batch_sampler is None else batches
+            # The guard is slow, and torch's own code changes nothing.
+            owners = [*map(type, _members(dataset)), loader.collate_fn]
+            is_safe = all(getattr(each, "__module__", "").startswith("torch.") for each in owners)
+            yield batches if workers or is_safe else _guarded(batches)
 
     def first(self, seed: int = 0) -> Any:
         with self.batches(self.plan(self.batch_size, self.batch_size), seed) as batches:
@@ -155,15 +157,21 @@ class Kept:
 
 
 @contextmanager
-def _unmarked(loader: data.DataLoader, seed: int = 0) -> Iterator[None]:
-    """Put back the global random streams, and what a data set changes in itself, such as a generator of its own."""
-    snapshot = Snapshot(*_members(loader.dataset), loader.collate_fn, datasets=True)
-    try:
-        with forked_rng(_CPU, seed):
-            yield
-    finally:
-        with snapshot:  # entered only to restore, since watching each operator would triple the cost of loading
-            pass
+def _reading(loader: data.DataLoader, seed: int = 0) -> Iterator[tuple[Any, Any]]:
+    """A copy of the loader's data set and of its `collate_fn`, since reading an example may change them."""
+    with forked_rng(_CPU, seed):
+        yield ModuleCopier().copy((loader.dataset, loader.collate_fn))
+
+
+def _guarded(batches: Iterator[Any]) -> Iterator[Any]:
+    """A copy shares its tensors with the user's data set."""
+    guard = Guard()
+    while True:
+        with guard.active():
+            batch = next(batches, guard)
+            if batch is guard:
+                return
+        yield map_tensors(batch, lambda _, tensor: guard.current(tensor))
 
 
 def _members(dataset: Any) -> list[Any]:
@@ -179,10 +187,6 @@ def _in_base(dataset: Any, indices: Any) -> tuple[Any, Any]:
     return dataset, indices
 
 
-def _cloned(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone()
-
-
 def _drawn(loader: data.DataLoader, gather: Callable[[Any], list[Any]]) -> tuple[Any, int | None, bool]:
     """The indices that the loader draws on all ranks, how many make a batch, and whether their order is fixed."""
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -194,11 +198,8 @@ def _drawn(loader: data.DataLoader, gather: Callable[[Any], list[Any]]) -> tuple
     length = len(loader.dataset)  # type: ignore[arg-type]
     if type(sampler) in _WHOLE_SET:
         return range(length), batch_size, type(sampler) is data.SequentialSampler or not vars(sampler).get("shuffle", 1)
-    try:
-        sampler = copy.deepcopy(sampler, {id(each): each for each in _members(loader.dataset)})
-    except (TypeError, RuntimeError) as error:
-        raise Skip(f"{type(sampler).__name__} cannot be copied, and drawing from it would disturb the run") from error
-    with distributed.hidden():
+    sampler = ModuleCopier().copy(sampler)
+    with Guard().active():
         draws = list(islice(sampler, length))
     if draws and np.ndim(draws[0]):
         batch_size, draws = min(map(len, draws[:-1] or draws)), list(chain.from_iterable(draws))

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.measure.nests import leaves
-from lightning_hacks.measure.trace import Entry
+from lightning_hacks.watch.nests import leaves
+from lightning_hacks.watch.recording import Entry
 
 MAX_ROWS = 64  # a screenful; a detection batch can hold hundreds of small tensors
 MAX_CLASSES = 20  # as many counts as stay readable in a table cell
@@ -45,13 +45,19 @@ def summarise(nest: Any, name: str = "batch", labels: Collection[str] | None = N
     return rows
 
 
+def count_classes(rows: list[Row], labels: Mapping[str, Tensor]) -> None:
+    for row in rows:
+        if row["name"] in labels:
+            row["classes"] = _row(row["name"], labels[row["name"]], labels)["classes"]
+
+
 def summarise_entries(entries: Iterable[Entry]) -> list[Row]:
     """A row for the first tensor that meets each layer."""
     first: dict[str, Entry] = {}
     for entry in entries:
         first.setdefault(entry.layer, entry)
     chosen = islice(first.values(), MAX_ROWS // 4)
-    return [_row(", ".join(sorted(each.sources)), each.tensor, ()) | {"enters": each.layer} for each in chosen]
+    return [_row(", ".join(sorted(each.sources)), each.value.read(), ()) | {"enters": each.layer} for each in chosen]
 
 
 def _is_array(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Watch a replay for dead or saturated units, and for the growth of the signal."""
+"""Watch a step for dead or saturated units, and for the growth of the signal."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_hacks.measure.arrays import norm, on_one_device
-from lightning_hacks.measure.graph import consumers, feeding_layers, live, maker
-from lightning_hacks.measure.trace import CHANNELS_FIRST, Call, Trace
 from lightning_hacks.rules.magnitudes import FEWEST_SAMPLES, Signal, Units
+from lightning_hacks.watch.arrays import norm, on_one_device
+from lightning_hacks.watch.calls import CHANNELS_FIRST, Call
+from lightning_hacks.watch.graph import consumers, feeding_layers, live, maker
+from lightning_hacks.watch.recording import Recording
 
 _KINDS = {"relu": "relu", "relu6": "relu", "rnn_relu": "relu", "tanh": "tanh", "rnn_tanh": "tanh", "sigmoid": "sigmoid"}
 _MATRICES = ("linear", "conv", "addmm", "matmul", "rnn_relu")
@@ -34,7 +35,7 @@ class _Tally:
 
 
 class UnitWatch:
-    """A watcher for replays. Small batches are pooled until a layer has seen enough samples to be judged."""
+    """A watcher for recorded steps. Small batches are pooled until a layer has seen enough samples to be judged."""
 
     def __init__(self) -> None:
         self._seen: dict[Call, _Tally] = {}
@@ -51,10 +52,10 @@ class UnitWatch:
         if call.is_layer and call.op.startswith(_MATRICES):
             self._sizes[call] = norm(output.detach())
 
-    def collect(self, trace: Trace, trainable: set[str]) -> list[Units]:
+    def collect(self, recording: Recording, trainable: set[str]) -> list[Units]:
         """The activations of trainable layers, but for outputs and gates that are meant to saturate."""
         seen, sizes, self._seen, self._sizes = self._seen, self._sizes, {}, {}
-        calls = live(trace)
+        calls = live(recording)
         hidden, users = feeding_layers(calls), consumers(calls)
         for call, tally in seen.items():
             kind = _KINDS[call.op]

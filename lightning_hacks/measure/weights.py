@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_hacks.measure.arrays import norm, on_one_device
-from lightning_hacks.measure.trace import owner
+from lightning_hacks.watch.arrays import norm, on_one_device
+from lightning_hacks.watch.calls import owner
 
 SAMPLE = 2048  # values of a tensor, which give the norm of a dense update to about 2%
 GROUPS = 40  # rows that stay readable in a chart or a table

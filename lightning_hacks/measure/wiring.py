@@ -1,30 +1,29 @@
-"""Read norms, runs of linear layers and modes from the calls of a trace."""
+"""Read norms, runs of linear layers and modes from the calls of a recording."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 from torch import nn
 
-from lightning_hacks.findings import Skip
-from lightning_hacks.measure.graph import RESHAPES, consumers, feeding_layers, live, maker
-from lightning_hacks.measure.trace import UNREGISTERED, Call, Trace
 from lightning_hacks.rules.wiring import Norm, Stack, WrongMode
+from lightning_hacks.watch.calls import DROPOUTS, RECURRENT, UNREGISTERED, Call
+from lightning_hacks.watch.graph import RESHAPES, consumers, feeding_layers, live, maker
+from lightning_hacks.watch.recording import Recording
 
-_DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"})
 _LINEAR = frozenset({"linear", "conv1d", "conv2d", "conv3d"})
 _SPLITS = frozenset({"chunk", "split", "unbind"})
 _ATTENTION = frozenset({"matmul", "bmm", "einsum", "scaled_dot_product_attention"})
-_UNCHANGING = RESHAPES | _DROPOUTS
+_UNCHANGING = RESHAPES | DROPOUTS
 _AFFINE = _UNCHANGING | {"batch_norm", "mean", *(f"{a}avg_pool{n}d" for a in ("", "adaptive_") for n in "123")}
 
 
-def norms(trace: Trace, modules: dict[str, nn.Module], world_size: int) -> list[Norm]:
+def norms(recording: Recording, modules: dict[str, nn.Module], world_size: int) -> list[Norm]:
     """For each normalisation, the most values that it saw: a shared layer may also meet a small input."""
     most: dict[tuple[str, str], int] = {}
-    for call in live(trace):
+    for call in live(recording):
         if values := _values_per_mean(call):
             layer = call.layer or "the input"
             values *= world_size if isinstance(modules.get(layer), nn.SyncBatchNorm) else 1
@@ -45,19 +44,19 @@ def _values_per_mean(call: Call) -> int | None:
     return math.prod(settings[1]) if call.op == "layer_norm" and 1 in settings else None
 
 
-def stacks(trace: Trace, modules: dict[str, nn.Module], in_eval: Callable[[], Trace]) -> list[Stack]:
-    """Stochastic depth may drop all that lies between two layers, so they must meet in eval mode as well."""
-    if found := _stacks(trace, modules):
-        with suppress(Skip):
-            whole = in_eval()
-            ran = {layer for call in live(whole) for layer in call.layers}
-            again = {stack.layers for stack in _stacks(whole, modules)}
-            return [stack for stack in found if stack.layers in again or not ran.issuperset(stack.layers)]
-    return found
+class Stacks(NamedTuple):
+    found: list[Stack]
+    ran: set[str]
+    """The layers of that step."""
+
+    def confirmed(self, suspects: list[Stack]) -> list[Stack]:
+        """Those of another step that this one shows too, or says nothing of."""
+        again = {stack.layers for stack in self.found}
+        return [stack for stack in suspects if stack.layers in again or not self.ran.issuperset(stack.layers)]
 
 
-def _stacks(trace: Trace, modules: dict[str, nn.Module]) -> list[Stack]:
-    calls = live(trace)
+def stacks(recording: Recording, modules: dict[str, nn.Module]) -> Stacks:
+    calls = live(recording)
     users, inner = consumers(calls), feeding_layers(calls)
     linear = [call for call in calls if call.op in _LINEAR and call.is_layer and _trains(modules, call.layer)]
     found = []
@@ -68,7 +67,8 @@ def _stacks(trace: Trace, modules: dict[str, nn.Module]) -> list[Stack]:
         factorised = len({call.shapes[1][2:] for call in chain}) > 1
         if not factorised and not (len(chain) == 2 and _borders_attention(chain, users)):
             found.append(_stack(chain, whole_model=False))
-    return list({stack.layers: stack for stack in reversed(found)}.values())[::-1]
+    distinct = list({stack.layers: stack for stack in reversed(found)}.values())[::-1]
+    return Stacks(distinct, {layer for call in calls for layer in call.layers})
 
 
 def _chains(linear: list[Call], users: dict[Call, list[Call]], through: frozenset[str]) -> Iterator[list[Call]]:
@@ -111,13 +111,13 @@ def _mode(call: Call) -> bool | None:
     settings = call.settings
     if call.op == "batch_norm":
         return bool(settings.get("training", settings.get(5)))
-    if call.op in _DROPOUTS:
+    if call.op in DROPOUTS:
         rate, on = settings.get("p", settings.get(1)), settings.get("training", settings.get("train", settings.get(2)))
     elif call.op == "multi_head_attention_forward":
         rate, on = settings.get(10), settings.get("training")
     elif call.op == "scaled_dot_product_attention":
         rate, on = settings.get("dropout_p", settings.get(4)), True
-    elif call.op in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+    elif call.op in RECURRENT:
         _, depth, rate, on, *_ = settings.values()
         rate *= depth > 1
     else:
@@ -125,9 +125,9 @@ def _mode(call: Call) -> bool | None:
     return bool(on) if rate else None
 
 
-def off_in_training(trace: Trace, modules: dict[str, nn.Module]) -> list[WrongMode]:
+def off_in_training(recording: Recording, modules: dict[str, nn.Module]) -> list[WrongMode]:
     """The outermost parts in eval mode whose trainable layers ran only with dropout or BatchNorm off."""
-    calls = live(trace)
+    calls = live(recording)
     on = {(call.layer, call.op) for call in calls if _mode(call)}
     parts = defaultdict(list)
     for call in calls:
@@ -147,11 +147,19 @@ def _outermost_in_eval(modules: dict[str, nn.Module], name: str) -> str:
     return name
 
 
-def on_in_validation(trace: Trace, modules: dict[str, nn.Module], training: Callable[[], Trace]) -> WrongMode | None:
-    """Dropout on the raw input is left alone, as a denoiser needs it. So is BatchNorm with no running statistics."""
+def passes(recording: Recording) -> Counter[tuple[str | None, str]]:
+    """How often each layer's calls ran."""
+    return Counter((call.layer, call.op) for call in recording.calls)
+
+
+def on_in_validation(recording: Recording, modules: dict[str, nn.Module]) -> tuple[WrongMode, int] | None:
+    """With the number of passes through the first such call, which are several for Monte Carlo dropout.
+
+    Dropout on the raw input is left alone, as a denoiser needs it. So is BatchNorm with no running statistics.
+    """
     calls = [
         call
-        for call in trace.calls
+        for call in recording.calls
         if call.layer
         and _mode(call)
         and (call.op != "batch_norm" or getattr(modules.get(call.layer), "running_mean", None) is not None)
@@ -159,6 +167,4 @@ def on_in_validation(trace: Trace, modules: dict[str, nn.Module], training: Call
     if not calls:
         return None
     first = calls[0]
-    passes = Counter((call.layer, call.op) for call in trace.calls)[first.layer, first.op]
-    monte_carlo = passes > 1 and passes > sum((c.layer, c.op) == (first.layer, first.op) for c in training().calls)
-    return WrongMode(str(first.layer), tuple(call.op for call in calls), monte_carlo)
+    return WrongMode(str(first.layer), tuple(call.op for call in calls)), passes(recording)[first.layer, first.op]

@@ -24,10 +24,6 @@ def run_folder(trainer: Any) -> str | None:
     return next((each.log_dir for each in trainer.loggers if _is(each, "TensorBoardLogger", "CSVLogger")), None)
 
 
-def tensorboard_writer(trainer: Any) -> Any:
-    return next((each.experiment for each in _boards(trainer)), None)
-
-
 def log_scalars(trainer: Any, values: Mapping[str, float], step: int) -> None:
     """The CSV logger is left out: each new name would add a column to the user's own file."""
     for logger in trainer.loggers if trainer.is_global_zero and values else ():

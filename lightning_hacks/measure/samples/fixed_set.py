@@ -1,130 +1,107 @@
-"""The batches that are looked at again and again, kept on the host."""
+"""The batches that are looked at again and again."""
 
 import math
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_hacks.findings import Skip
-from lightning_hacks.measure.arrays import host_copy, to_array
-from lightning_hacks.measure.nests import map_tensors, tensors
-from lightning_hacks.measure.replay import Stage, replay
 from lightning_hacks.measure.samples.forms import Hints
-from lightning_hacks.measure.samples.reading import Reading, model_input, read
-from lightning_hacks.measure.sandbox import undisturbed
-from lightning_hacks.measure.task import infer_task
-from lightning_hacks.measure.trace import Trace
+from lightning_hacks.measure.samples.reading import Labels, Reading, model_input, read, shown_task
+from lightning_hacks.watch.arrays import byte_size, to_array
+from lightning_hacks.watch.probe import probe, with_fewer_rows
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.stored import StoredBatches
 
-# A look runs the model on every kept batch, so these bound its time as well as the memory.
-MOST_BATCHES, MOST_SAMPLES, MOST_BYTES = 6, 1024, 2**26
+MOST_BATCHES, MOST_SAMPLES, MOST_BYTES = 6, 1024, 12 * 2**20  # these bound the time of a look as well as the memory
 
 
 class FixedSet:
     """Batches spread evenly over a pass of `total`, since validation sets are often sorted by class."""
 
-    def __init__(self, stage: Stage, total: float = math.inf) -> None:
-        self.stage = stage
-        self._step: Stage = stage
-        self._total = total
-        self._wanted: set[int] = set()
-        self._batches: list[Any] = []
-        self._on_device: set[str] = set()
-        self._sizes: list[int] = []
-        self._first: Reading | None = None
+    def __init__(self, hints: Hints, labels: Labels | None, total: float = math.inf) -> None:
+        self.stored = StoredBatches(MOST_BATCHES, math.inf)
+        self.reading: Reading | None = None
+        self._hints, self._labels, self._total = hints, labels, total
+        self._wanted = {0}
+        self._places: list[tuple[int, int]] = []
+        """The stored batch and the row of each sample."""
 
-    def offer(self, batch: Any, index: int) -> None:
-        if self._batches and index not in self._wanted:
-            return
-        found = tensors(batch)
-        if not self._batches:
-            size = sum(each.nbytes for each in found.values() if each.layout is torch.strided)
-            rows = max((each.size(0) for each in found.values() if each.ndim), default=1)
+    def wants(self, index: int) -> bool:
+        return index in self._wanted or not self.stored.batches
+
+    def store(self, batch: Mapping[str, Tensor], recording: Recording | None = None) -> None:
+        if not self.stored.batches:
+            rows = max((each.size(0) for each in batch.values() if each.ndim), default=1)
+            size = byte_size(batch.values())
             count = max(1, min(MOST_BATCHES, MOST_SAMPLES // max(rows, 1), MOST_BYTES // max(size, 1)))
             span = self._total if count < self._total < math.inf else count
             self._wanted = {int(place * span / count) for place in range(count)}
-        self._wanted.discard(index)
-        self._on_device |= {name for name, each in found.items() if not each.is_cpu}
-        self._batches.append(host_copy(batch))
+        self.stored.add(batch, recording)
 
-    def read(self, module: Any, hints: Hints) -> Reading:
-        """Run the model on the kept batches. The seed is fixed, so that only the weights differ from look to look."""
-        with undisturbed(module, seed=0):
-            reading = self._read_first(module, hints)
-            self._sizes = [len(reading.samples)]
-            for batch in self._batches[1:]:
-                more = read(self._replay(module, batch), hints, reading)
-                samples = more.samples if more.job == reading.job else []
-                reading.classes = max(reading.classes, more.classes)
-                reading.samples += samples
-                self._sizes.append(len(samples))
-        return reading
+    def add(self, recording: Recording) -> None:
+        """Take the samples of a real step."""
+        self.store(recording.batch, recording)
+        self._read(len(self.stored.batches) - 1, recording)
 
-    def add_saliency(self, module: Any, reading: Reading, chosen: list[int], hints: Hints) -> None:
+    def read_again(self) -> Reading:
+        """The samples with the weights as they are now, from the recordings."""
+        recordings = [self.stored.rerun(index) for index in range(len(self.stored.batches))]
+        self.reading, self._places = None, []
+        for index, recording in enumerate(recordings):
+            self._read(index, recording)
+        if self.reading is None:
+            raise Skip("no batch was recorded")
+        return self.reading
+
+    def add_saliency(self, chosen: list[int], most_rows: int) -> None:
         """Give the chosen samples the gradient of their winning score with respect to the input.
 
-        They run as one small batch, so the graph needs little memory. A step that cannot take such a batch, or that
-        predicts something else for it, gets no saliency.
+        They run in batches of up to `most_rows`, so the graph needs no more memory than training. A recording that
+        cannot take such a batch, or that predicts something else for it, gives no saliency.
         """
+        assert self.reading
         chosen = sorted(set(chosen))
-        with suppress(Skip, RuntimeError), undisturbed(module, seed=0), torch.enable_grad():
-            trace = self._replay(module, self._rows(chosen, reading.source), grad=True)
-            task = infer_task(trace)
-            before = [reading.samples[index].prediction.tolist() for index in chosen]
-            if task.predicted().reshape(len(chosen), -1).tolist() == before:
-                gradients = reading.form.arrange(to_array(_input_gradient(trace, task.prediction, hints)))
-                for index, gradient in zip(chosen, gradients):
-                    reading.samples[index].saliency = abs(gradient)
+        with suppress(Skip, RuntimeError), torch.inference_mode(False), torch.enable_grad():
+            recording = self.stored.rerun(0)
+            parts = (chosen[start : start + most_rows] for start in range(0, len(chosen), most_rows))
+            gradients = torch.cat([self._gradients(recording, part, self.reading) for part in parts])
+            for index, gradient in zip(chosen, self.reading.form.arrange(to_array(gradients))):
+                self.reading.samples[index].saliency = abs(gradient)
 
-    def _read_first(self, module: Any, hints: Hints) -> Reading:
-        """A validation step may compute metrics alone, in which case the training step tells more."""
-        reading = read(self._replay(module, self._batches[0]), hints, self._first)
-        if self._first is None and reading.job == "none" and self._step != "train" and hints.task != "none":
-            self._step = "train"
-            with suppress(Skip):
-                reading = read(self._replay(module, self._batches[0]), hints)
-            self._step = "train" if reading.job != "none" else self.stage
-        self._first = Reading(reading.source, reading.form, target_form=reading.target_form)
-        return reading
+    def _read(self, index: int, recording: Recording) -> None:
+        more = read(recording, self._hints, self._labels, self.reading)
+        if self.reading is None:
+            self.reading = more
+        elif more.job == self.reading.job:
+            self.reading.classes = max(self.reading.classes, more.classes)
+            self.reading.samples += more.samples
+        else:
+            return
+        self._places += [(index, row) for row in range(len(more.samples))]
 
-    def _replay(self, module: Any, batch: Any, grad: bool = False) -> Trace:
-        batch = map_tensors(batch, lambda name, each: each.to(module.device) if name in self._on_device else each)
-        return replay(module, batch, "test" if self.stage == "test" else "val", step=self._step, grad=grad)
+    def _gradients(self, recording: Recording, chosen: list[int], reading: Reading) -> Tensor:
+        task, shown = shown_task(recording, self._labels), model_input(recording, self._hints)
+        size, batch = len(shown.tensor), dict(self._rows(recording, chosen, len(shown.tensor)))
+        if task is None or shown.source not in batch:
+            raise Skip("the model has no output")
+        source = batch[shown.source]
+        batch[shown.source] = source = (source if source.is_floating_point() else source.float()).requires_grad_()
+        goals = [task.output, *([shown.entry] if shown.entry else [])]
+        output, *entering = probe(recording, goals, batch, rewrite=with_fewer_rows(size, len(chosen)), grad=True)
+        scores = output.float().reshape(len(chosen), -1)
+        before = [reading.samples[index].prediction.tolist() for index in chosen]
+        if task.decided(task.arrange(output.detach())).reshape(len(chosen), -1).tolist() != before:
+            raise Skip("a smaller batch gives other predictions")
+        margin = scores.amax(1) - scores.mean(1) if scores.shape[1] > 1 else scores
+        (gradient,) = torch.autograd.grad(margin.sum(), entering or source)
+        return gradient.reshape(len(chosen), *shown.tensor.shape[1:])
 
-    def _rows(self, chosen: list[int], source: str) -> Any:
-        """One batch of the chosen samples, whose `source` tensor takes gradients."""
-        places = [(batch, row) for batch, size in enumerate(self._sizes) for row in range(size)]
-        columns = [tensors(batch) for batch in self._batches]
-
-        if self._on_device and may_index_rows(columns[0], self._sizes[0]):
-            raise Skip("an index past the end of a smaller batch would be fatal on a GPU")
-
-        def gather(name: str, first: Tensor) -> Tensor:
-            if not first.ndim or len(first) != self._sizes[0] or any(name not in each for each in columns):
-                return first
-            rows = torch.stack([columns[batch][name][row] for batch, row in (places[index] for index in chosen)])
-            return (rows if rows.is_floating_point() else rows.float()).requires_grad_() if name == source else rows
-
-        return map_tensors(self._batches[0], gather)
-
-
-def may_index_rows(batch: dict[str, Tensor], rows: int) -> bool:
-    """Whether a tensor beside the labels could point at the batch's own rows, as a stored permutation does."""
-    indices = [each for each in batch.values() if each.dtype in (torch.int32, torch.int64) and each.numel()]
-    return sum(int(each.max()) < rows for each in indices) > 1
-
-
-def _input_gradient(trace: Trace, detached: Tensor, hints: Hints) -> Tensor:
-    candidates = [call.prediction for call in trace.losses if call.prediction.data_ptr() == detached.data_ptr()]
-    scores = candidates[0] if candidates else trace.last_output
-    source, shown, _ = model_input(trace, hints)
-    if scores is None:
-        raise Skip("the model has no output")
-    scores = scores.float().reshape(len(shown), -1)
-    margin = scores.amax(1) - scores.mean(1) if scores.shape[1] > 1 else scores
-    # What is shown may be a reshaped copy, outside the graph. It then has the shape of the batch's own tensor.
-    gradients = torch.autograd.grad(margin.sum(), [shown, tensors(trace.batch)[source]], allow_unused=True)
-    if all(each is None for each in gradients):
-        raise Skip("no gradient reaches the input")
-    return next(each for each in gradients if each is not None)
+    def _rows(self, recording: Recording, chosen: list[int], size: int) -> Iterator[tuple[str, Tensor]]:
+        """One batch of the chosen samples."""
+        batches, places = self.stored.batches, [self._places[index] for index in chosen]
+        for name, first in recording.batch.items():
+            if first.ndim and len(first) == size and all(name in each for each in batches):
+                yield name, torch.stack([batches[batch][name][row] for batch, row in places]).to(first.device)

@@ -1,26 +1,24 @@
 """Samples from the user's `generate`, and the training data to hold them against."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_hacks.findings import UsageError
-from lightning_hacks.measure.arrays import to_array
-from lightning_hacks.measure.nests import tensors
-from lightning_hacks.measure.replay import enter_stage
-from lightning_hacks.measure.sandbox import undisturbed
+from lightning_hacks.watch.arrays import to_array
+from lightning_hacks.watch.rehearsal import Rehearsal
 
 MOST = 256  # samples: enough for a scatter plot, and their pairwise distances stay cheap
 
 
 def generated(module: Any, generate: Callable[[Any], Any]) -> np.ndarray:
-    """Call `generate` in eval mode under a fixed seed. Strings come back as an array of objects."""
-    with undisturbed(module, seed=0), ExitStack() as stack, torch.no_grad():
-        enter_stage(stack, module, "val")
-        made = generate(module)
+    """Call `generate` on a copy, in eval mode and under a fixed seed. Strings come back as an array of objects."""
+    rehearsal = Rehearsal(module)
+    with rehearsal.running():
+        made = rehearsal.call(generate)
+        made = made.clone() if isinstance(made, torch.Tensor) else made
     if isinstance(made, list | tuple) and made and all(isinstance(each, str) for each in made):
         return np.array(made[:MOST], dtype=object)
     if isinstance(made, np.ndarray | torch.Tensor) and made.ndim and 0 not in made.shape:
@@ -30,11 +28,11 @@ def generated(module: Any, generate: Callable[[Any], Any]) -> np.ndarray:
     )
 
 
-def real_like(made: np.ndarray, batch: Any) -> np.ndarray | None:
+def real_like(made: np.ndarray, batch: Mapping[str, torch.Tensor]) -> np.ndarray | None:
     """The tensor of a training batch whose samples have the size of the generated ones, in their shape."""
     fitting = [
         each
-        for each in tensors(batch).values()
+        for each in batch.values()
         if each.ndim > 1 and each.layout is torch.strided and len(each) and each[0].numel() == made[:1].size
     ]
     if made.dtype.kind == "O" or not fitting:

@@ -1,19 +1,19 @@
-"""From the trace of one step to its samples: what went in, what came out, and what should have."""
+"""From the recording of one step to its samples: what went in, what came out, and what should have."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_hacks.findings import Skip, UsageError, unknown
-from lightning_hacks.measure.arrays import has_rows, to_array
-from lightning_hacks.measure.nests import tensors
 from lightning_hacks.measure.samples.forms import Form, Hints, Job, correlation, guess_form
-from lightning_hacks.measure.task import Task, find_task
-from lightning_hacks.measure.trace import Trace
+from lightning_hacks.watch.arrays import has_rows, to_array
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.tape import Value
+from lightning_hacks.watch.task import Task, find_task, task_like
 
 FEW = 4  # values; a box has as many
 LONG = 100  # values; a set of key points has fewer, and a sound far more
@@ -45,15 +45,32 @@ class Reading:
     samples: list[Sample] = field(default_factory=list)
 
 
-def read(trace: Trace, hints: Hints, like: Reading | None = None) -> Reading:
+class Labels(NamedTuple):
+    """Where the training step of a classifier finds its labels, for a validation step that does not use them."""
+
+    sources: frozenset[str]
+    classes: int
+
+
+class Input(NamedTuple):
+    source: str
+    """The name of the batch's main input."""
+    tensor: Tensor
+    """As the first layer gets it or, where the model has cut it up by then, as into patches, the batch's own."""
+    op: str = ""
+    """The function that takes it in this shape."""
+    entry: Value | None = None
+
+
+def read(recording: Recording, hints: Hints, labels: Labels | None = None, like: Reading | None = None) -> Reading:
     """`like` is a reading of an earlier batch from the same loader, whose guesses are kept."""
-    source, tensor, op = model_input(trace, hints)
+    source, tensor, op, _ = model_input(recording, hints)
     values = to_array(tensor)
     if hints.image_shape and (size := math.prod(hints.image_shape)) != values[0].size:
         raise UsageError(f"image_shape has {size} values, and a sample has {values[0].size} in {source}.")
     form = like.form if like else guess_form(values, hints, op)
     reading = Reading(source, form, samples=[Sample(each) for each in form.arrange(values)])
-    if hints.task != "none" and (task := _labelled_task(trace, len(values))):
+    if hints.task != "none" and (task := _dealt_out(shown_task(recording, labels), len(values))):
         if task.kind == "regression":
             _add_values(reading, task, hints, like)
         else:
@@ -61,13 +78,9 @@ def read(trace: Trace, hints: Hints, like: Reading | None = None) -> Reading:
     return reading
 
 
-def model_input(trace: Trace, hints: Hints) -> tuple[str, Tensor, str]:
-    """The name of the main input, its values as the first layer gets them, and that layer's function.
-
-    Where the model has cut the input up before that layer, as into patches, the values are the batch's own.
-    """
-    batch = {name: each for name, each in tensors(trace.batch).items() if has_rows(each)}
-    entered = {name for entry in trace.entries for name in entry.sources}
+def model_input(recording: Recording, hints: Hints) -> Input:
+    batch = {name: each for name, each in recording.batch.items() if has_rows(each)}
+    entered = {name for entry in recording.entries for name in entry.sources}
     names = [name for name in batch if name in entered] or list(batch)
     if hints.input_key is not None:
         names = [name for name in batch if name.endswith((f"[{hints.input_key!r}]", f".{hints.input_key}"))]
@@ -78,27 +91,34 @@ def model_input(trace: Trace, hints: Hints) -> tuple[str, Tensor, str]:
         raise Skip("the batch holds no dense tensor")
     source = max(names, key=lambda name: batch[name].numel())
     given = batch[source]
-    for entry in trace.entries:
-        if source not in entry.sources or not has_rows(entry.tensor):
+    for entry in recording.entries:
+        shape, is_conv = entry.value.shape, entry.op.startswith("conv")
+        if source not in entry.sources or not (shape and all(shape)):
             continue
-        if entry.op.startswith("conv") and len(entry.sources) > 1 and entry.tensor.ndim > given.ndim:
-            return source, entry.tensor, entry.op  # stacked from a list of images, as detectors do
-        if len(entry.tensor) == len(given):
-            if entry.op.startswith(("conv", "embedding")) or entry.tensor.shape == given.shape:
-                return source, entry.tensor, entry.op
-            flattened = entry.tensor.ndim == 2 and entry.tensor.numel() == given.numel()
-            if flattened and correlation(to_array(entry.tensor[:16]), to_array(given[:16])) > 0.5:
-                return source, entry.tensor.reshape(given.shape), ""
-    return source, given, ""
+        is_stack = (
+            is_conv and len(entry.sources) > 1 and len(shape) > given.ndim
+        )  # of a list of images, as in detectors
+        is_same = shape[0] == len(given) and (is_conv or entry.op.startswith("embedding") or shape == given.shape)
+        is_flat = shape == (len(given), given[0].numel())
+        if (is_stack or is_same or is_flat) and has_rows(tensor := entry.value.read()):
+            if is_stack or is_same:
+                return Input(source, tensor, entry.op, entry.value)
+            if correlation(to_array(tensor[:16]), to_array(given[:16])) > 0.5:
+                return Input(source, tensor.reshape(given.shape), "", entry.value)
+    return Input(source, given)
 
 
-def _labelled_task(trace: Trace, count: int) -> Task | None:
+def shown_task(recording: Recording, labels: Labels | None) -> Task | None:
+    return find_task(recording) or (task_like(recording, *labels) if labels else None)
+
+
+def _dealt_out(task: Task | None, count: int) -> Task | None:
     """The task, if its targets come from the data and can be dealt out to `count` samples."""
-    if (task := find_task(trace)) is None:
+    if task is None:
         return None
     labels = task.labels()
     scores = (task.classes or 1) if task.kind == "multiclass" else 1
-    paired = labels.ndim and labels.numel() and labels.numel() * scores == task.prediction.numel()
+    paired = labels.ndim and labels.numel() and labels.numel() * scores == task.shape.numel()
     return task if task.sources and paired and len(labels) % count == 0 else None
 
 

@@ -29,7 +29,7 @@ class Album:
         self._views: dict[str, View] = {}
         self._input_rows: list[Row] = []
         self._input_notes: list[str] = []
-        self._fixed: list[int] = []
+        self._fixed_inputs = 0
         self._history: dict[str, list[Row]] = {"predictions": [], "generated": []}
 
     def views(self) -> list[View]:
@@ -38,10 +38,8 @@ class Album:
     def choose(self, reading: Reading) -> tuple[list[int], list[int]]:
         """The fixed samples, which take turns among the classes, and the worst ones."""
         samples, count = reading.samples, self.hints.count
-        if not self._fixed or max(self._fixed) >= len(samples):
-            self._fixed = _representatives(reading, count)
         worst = sorted(range(len(samples)), key=lambda index: -samples[index].error)[:count]
-        return self._fixed, [index for index in worst if samples[index].error > 0]
+        return _representatives(reading, count), [index for index in worst if samples[index].error > 0]
 
     def forget(self, step: int) -> None:
         """Drop a look that the final one is about to repeat."""
@@ -70,6 +68,8 @@ class Album:
             return []
         fixed, worst = ([reading.samples[index] for index in chosen] for chosen in self.choose(reading))
         cells = Cells(reading, fixed + worst, self.hints)
+        if (inputs := _digest(fixed)) != self._fixed_inputs:  # a shuffled or augmented set has no samples to follow
+            self._history["predictions"], self._fixed_inputs = [], inputs
         among = f"{len(reading.samples):,} {split} samples {_when(step)}"
         views = [self._predictions(cells, fixed, split, step), *summaries.summarise(reading, cells.name, among)]
         self._views.pop("mistakes", None)
@@ -132,6 +132,10 @@ class Album:
     def _keep(self, views: list[View]) -> list[View]:
         self._views |= {view["name"]: view for view in views}
         return views
+
+
+def _digest(samples: list[Sample]) -> int:
+    return hash(tuple(each.input.tobytes() for each in samples))
 
 
 def _label(step: int | None) -> str:

@@ -7,12 +7,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.distributed import local
-from lightning_hacks.measure.nests import map_tensors
+from lightning_hacks.compat import local
+from lightning_hacks.watch.nests import map_tensors
 
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """None for a sparse or nested tensor, and for a subclass that only wraps other tensors."""
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return tensor.untyped_storage() if is_plain and is_dense(tensor) else None
+
+
+def flat_tensors(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among the arguments or the results of a torch call."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += flat_tensors(value)
+    return found
 
 
 def has_rows(tensor: Tensor) -> bool:

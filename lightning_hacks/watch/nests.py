@@ -34,6 +34,11 @@ def map_tensors(nest: Any, change: Callable[[str, Tensor], Any]) -> Any:
     return copy.deepcopy(nest, changed)
 
 
+def is_graph(nest: Any) -> bool:
+    """Graph batches keep their tensors in a private store."""
+    return hasattr(type(nest), "to") and hasattr(type(nest), "to_dict")
+
+
 def _children(nest: Any) -> list[tuple[str, Any]]:
     if isinstance(nest, Tensor | type | Enum):
         return []
@@ -45,7 +50,7 @@ def _children(nest: Any) -> list[tuple[str, Any]]:
         return [(f"[{index}]", value) for index, value in enumerate(nest)]
     if dataclasses.is_dataclass(nest):
         return [(f".{field.name}", getattr(nest, field.name, None)) for field in dataclasses.fields(nest)]
-    if hasattr(nest, "to") and hasattr(nest, "to_dict"):  # graph batches keep their tensors in a private store
+    if is_graph(nest):
         return [(f".{key}", value) for key, value in nest.to_dict().items()]
     if callable(nest):
         return []

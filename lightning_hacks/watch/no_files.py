@@ -1,0 +1,45 @@
+"""Send to nowhere what rehearsed code prints or writes to disk."""
+
+import builtins
+import inspect
+import io
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from lightning_hacks.watch.patches import patched
+
+_CHANGES = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace")
+_CACHING = ("importlib", "triton", "numba", "cupy")  # these write caches of their own, and read them back
+
+
+def without_files(before_write: Callable[[], None]) -> AbstractContextManager[None]:
+    """For this thread. `before_write` is called first, and may raise."""
+
+    def opening(real: Any) -> Any:
+        def open_nowhere(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            if set(mode).isdisjoint("wax+") or isinstance(file, int) or _is_caching():
+                return real(file, mode, *args, **kwargs)
+            before_write()
+            return real(os.devnull, mode.replace("x", "w"), *args, **kwargs)
+
+        return open_nowhere
+
+    def skipping(real: Any) -> Any:
+        return lambda *args, **kwargs: real(*args, **kwargs) if _is_caching() else before_write()
+
+    changes = [(os, name, skipping) for name in _CHANGES]
+    saving = [(builtins, "open", opening), (io, "open", opening), (torch, "save", skipping)]
+    return patched([*saving, *changes, (builtins, "print", lambda _: lambda *args, **kwargs: None)])
+
+
+def _is_caching() -> bool:
+    frame = inspect.currentframe()
+    while frame and not (name := frame.f_globals.get("__name__", "")).startswith("lightning_hacks.watch.rehearsal"):
+        if name.partition(".")[0] in _CACHING:
+            return True
+        frame = frame.f_back
+    return False

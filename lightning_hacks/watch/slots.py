@@ -1,0 +1,159 @@
+"""Tell the tensors of a running step apart, and keep the few small ones that are wanted afterwards."""
+
+import weakref
+from collections import Counter, defaultdict
+from typing import Any, Literal
+
+from torch import Tensor, UntypedStorage, nn
+
+from lightning_hacks.watch.arrays import byte_size, is_dense, storage_of
+from lightning_hacks.watch.calls import UNREGISTERED, Call, Origin, owner
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.tape import Memory, Slot, Value, corner
+
+SMALL = 2**20  # bytes up to which a tensor is kept; a larger one is computed again if it is wanted
+BUDGET = 2 * SMALL  # bytes that are kept of one step for each purpose, beside the batch
+TINY = 256  # bytes up to which a tensor is kept even past the budget: a loss, or a scale
+Purpose = Literal["constant", "entry", "output", "loss"]
+
+
+class Slots:
+    """Tensors are kept by reference, and copied only if the step is about to write to them."""
+
+    def __init__(self, module: nn.Module, recording: Recording) -> None:
+        self._module, self._recording = module, recording
+        self._by_id: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
+        self._memories: weakref.WeakKeyDictionary[UntypedStorage, Memory] = weakref.WeakKeyDictionary()
+        self._views: dict[Memory, dict[Any, Slot]] = defaultdict(dict)
+        self._keepers: dict[Memory, list[Slot | Value]] = defaultdict(list)
+        self._weights = {id(each): name for name, each in module.named_parameters()}
+        self._buffers = {id(each) for each in module.buffers()}
+        self._spent: Counter[Purpose] = Counter()
+        self.keeps_outputs = False
+        """Whether outputs and losses are kept whatever their size, as in a rehearsal, which has no backward."""
+        self.originals: dict[int, Tensor] = {}
+        """By id, what the tensors of a copied module stand for."""
+
+    def add_batch(self, name: str, tensor: Tensor) -> None:
+        """Whatever made the tensor, as inside an iterator of the step's own, is no part of the step."""
+        slot = self._known(tensor)
+        slot = (
+            slot if slot and slot.memory.is_batch and slot.kept is not None else self._new(tensor, self._memory(tensor))
+        )
+        slot.origin = Origin(slot.origin.sources | {name}, call=Call("batch", shape_of(tensor)))
+        slot.memory.is_batch = True
+        self._keep(slot, slot.memory, tensor)
+        self._recording.slots[name] = slot
+
+    def of(self, tensor: Tensor) -> Slot:
+        tensor = self.originals.get(id(tensor), tensor)
+        return self._known(tensor) or self._given(tensor)
+
+    def is_buffer(self, tensor: Tensor) -> bool:
+        return id(self.originals.get(id(tensor), tensor)) in self._buffers
+
+    def belongs_to_step(self, tensor: Tensor) -> bool:
+        """Whether it is one of the module's own, or was made from the batch or the weights."""
+        origin = slot.origin if (slot := self._known(tensor)) else Origin()
+        return isinstance(tensor, nn.Parameter) or self.is_buffer(tensor) or origin.learned or bool(origin.sources)
+
+    def made(self, tensor: Tensor) -> Slot:
+        """The slot of a call's result, which is that of an operand if the call returned the operand itself."""
+        tensor = self.originals.get(id(tensor), tensor)
+        return self._known(tensor) or self._new(tensor, self._memory(tensor))
+
+    def bind(self, tensor: Tensor, slot: Slot) -> None:
+        self._by_id[id(tensor)] = weakref.ref(tensor), slot
+        if (storage := storage_of(tensor)) is not None:
+            self._memories.setdefault(storage, slot.memory)
+            self._views[slot.memory][_place(tensor)] = slot
+
+    def base(self, slot: Slot) -> Slot:
+        """The first tensor that was seen in the same memory."""
+        return next(iter(self._views[slot.memory].values()), slot)
+
+    def value(self, tensor: Tensor, purpose: Purpose, *, keep: bool = False) -> Value:
+        """`keep` holds on to a tensor of any size."""
+        slot, tape = self.of(tensor), self._recording.tape
+        value = Value(tape, slot, len(tape.operations), shape_of(tensor), tensor.dtype, slot.origin)
+        keep = keep or (self.keeps_outputs and purpose in ("output", "loss"))
+        if keep or slot.memory.is_batch or self._affords(tensor, purpose):
+            self._keep(value, slot.memory, tensor)
+        elif is_dense(tensor):
+            value.corner = corner(tensor.detach()).clone()
+        return value
+
+    def forget_outputs(self, values: list[Value]) -> None:
+        """Another layer has run, so these were not the model's outputs after all."""
+        self._spent["output"] = 0
+        for value in values:
+            if value in (keepers := self._keepers.get(value.slot.memory, [])):
+                keepers.remove(value)
+
+    def before_write(self, tensor: Tensor) -> Memory:
+        memory = self.of(tensor).memory
+        for keeper in self._keepers.pop(memory, ()):
+            if isinstance(keeper.kept, Tensor):
+                keeper.kept = keeper.kept.clone()
+        return memory
+
+    def _known(self, tensor: Tensor) -> Slot | None:
+        """An id outlives its tensor, so the reference is checked."""
+        found = self._by_id.get(id(tensor))
+        return found[1] if found and found[0]() is tensor else None
+
+    def _memory(self, tensor: Tensor) -> Memory:
+        storage = storage_of(tensor)
+        return (storage is not None and self._memories.get(storage)) or Memory()
+
+    def _new(self, tensor: Tensor, memory: Memory) -> Slot:
+        self.bind(tensor, slot := Slot(memory))
+        return slot
+
+    def _given(self, tensor: Tensor) -> Slot:
+        """A weight, a constant, or a known tensor under another name, as `as_subclass` makes unseen."""
+        memory = self._memory(tensor)
+        if isinstance(tensor, nn.Parameter):
+            slot = self._new(tensor, memory)
+            slot.origin, slot.kept, memory.is_weight = Origin(learned=True, layer=self._layer(tensor)), tensor, True
+            return slot
+        if memory in self._views and (alias := self._views[memory].get(_place(tensor))):
+            self.bind(tensor, alias)
+            return alias
+        slot = self._new(tensor, memory)
+        if tensor.grad_fn is not None:  # an activation that came from where we cannot see
+            slot.origin = Origin(learned=True)
+        elif (self.is_buffer(tensor) and byte_size([tensor]) <= SMALL) or self._affords(tensor, "constant"):
+            self._keep(slot, memory, tensor)
+        else:
+            slot.kept = weakref.ref(tensor)
+        return slot
+
+    def _layer(self, weight: Tensor) -> str:
+        if id(weight) not in self._weights:  # FSDP puts whole weights in place of the shards just before their use
+            self._weights |= {id(each): name for name, each in self._module.named_parameters()}
+        if id(weight) in self._weights:
+            return owner(self._weights[id(weight)])
+        self._recording.unregistered.append(weight)
+        return UNREGISTERED
+
+    def _affords(self, tensor: Tensor, purpose: Purpose) -> bool:
+        """A view keeps the whole of its storage alive."""
+        storage = storage_of(tensor)
+        size = byte_size([tensor]) if storage is None else storage.nbytes()
+        if size > SMALL or (size > TINY and self._spent[purpose] + size > BUDGET):
+            return False
+        self._spent[purpose] += size
+        return True
+
+    def _keep(self, keeper: Slot | Value, memory: Memory, tensor: Tensor) -> None:
+        keeper.kept = tensor.detach()
+        self._keepers[memory].append(keeper)
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tensor.shape
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype

@@ -1,0 +1,94 @@
+"""Batches that are put aside on the host, to run a recording on them with the weights of a later time."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_hacks.findings import Skip
+from lightning_hacks.watch.arrays import byte_size, host_copy
+from lightning_hacks.watch.probe import in_eval_mode
+from lightning_hacks.watch.recording import Comparison, Recording
+from lightning_hacks.watch.tape import Tape, Value
+
+
+class StoredBatches:
+    """Up to `most` batches and `most_bytes`. A batch without a recording of its own uses the one before it."""
+
+    def __init__(self, most: int, most_bytes: float) -> None:
+        self.batches: list[dict[str, Tensor]] = []
+        self._recordings: list[Recording] = []
+        self._devices: dict[str, torch.device] = {}
+        self._most, self._room = most, most_bytes
+
+    def __reduce__(self) -> tuple[type, tuple[int, int]]:
+        """A pickled callback must not take data or weights along."""
+        return StoredBatches, (0, 0)
+
+    def add(self, batch: Mapping[str, Tensor], recording: Recording | None = None) -> bool:
+        """Whether it was stored. Call this with a recording while the weights are still those of its step."""
+        if len(self.batches) == self._most or (size := byte_size(batch.values())) > self._room:
+            return False
+        if recording is not None:
+            if not self.batches:
+                recording.trust()
+            recording.tape.verified |= bool(self.batches) and self._recordings[0].tape.verified
+            recording = _without_values(recording, recording.tape)
+        elif not self.batches or _shapes(batch) != _shapes(self.batches[-1]):
+            return False
+        self._room -= size
+        self._recordings.append(recording or self._recordings[-1])
+        self._devices |= {name: each.device for name, each in batch.items()}
+        self.batches.append(host_copy(dict(batch)))
+        return True
+
+    def inputs(self, index: int = 0) -> Recording:
+        """Like `rerun`, for what comes before the first weights, which needs no check."""
+        recording = self._recordings[index]
+        given = {recording.slots[name]: each.to(self._devices[name]) for name, each in self.batches[index].items()}
+        return _without_values(recording, replace(recording.tape, given=given, rewrite=in_eval_mode))
+
+    def rerun(self, index: int) -> Recording:
+        """The recording as it would be for this batch now, in eval mode. Its values are computed as they are read."""
+        recording = self._recordings[index]
+        if not recording.tape.verified:
+            raise Skip(recording.tape.refusal or "the recorded torch calls cannot be run again")
+        again = self.inputs(index)
+        for real in recording.host_reads:
+            if real.kept is None or not torch.equal(real.kept, replace(real, tape=again.tape, kept=None).read()):
+                raise Skip("the step reads values into Python, and would now go another way")
+        return again
+
+    def reruns(self) -> Iterator[Recording]:
+        for index in range(len(self.batches)):
+            with suppress(Skip):
+                yield self.rerun(index)
+
+
+def _without_values(recording: Recording, tape: Tape) -> Recording:
+    """What leads to the predictions and targets, with no tensor of the step kept."""
+
+    def blank(value: Any) -> Value:
+        return value and replace(value, tape=tape, kept=None, corner=None)
+
+    def blanked(each: Comparison) -> Comparison:
+        return replace(each, prediction=blank(each.prediction), target=blank(each.target), value=None, rows=None)
+
+    end = recording.last_output.time if recording.last_output else 0
+    return Recording(
+        tape,
+        recording.slots,
+        entries=[replace(each, value=blank(each.value)) for each in recording.entries],
+        losses=[*map(blanked, recording.losses)],
+        meetings=[*map(blanked, recording.meetings)],
+        last_output=blank(recording.last_output),
+        inputs=recording.inputs,
+        host_reads=[each for each in recording.host_reads if each.time < end],
+    )
+
+
+def _shapes(batch: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: each.is_nested or each.shape for name, each in batch.items()}
