@@ -15,7 +15,7 @@ from lightning_hacks.watch.recording import Entry
 
 MAX_ROWS = 64  # a screenful; a detection batch can hold hundreds of small tensors
 MAX_CLASSES = 20  # as many counts as stay readable in a table cell
-CHUNK = 1 << 20  # values widened to float64 at a time, so that a large batch is never copied whole
+CHUNK = 1 << 17  # values widened to float64 at a time, so that a large batch is never copied whole
 
 Row = dict[str, Any]
 _BLANK: Row = dict.fromkeys(

@@ -32,8 +32,8 @@ def loss_calls(recording: Recording) -> list[Call]:
 
 def live(recording: Recording) -> list[Call]:
     """In order, the calls whose values reach the loss, with or without a gradient. With no loss, the last layer."""
-    last = recording.last_output and recording.last_output.origin.call
-    used = upstream(loss_calls(recording) or filter(None, [last]))
+    last = recording.last_output.origin.call if recording.last_output else None
+    used = upstream(loss_calls(recording) or ([last] if last else []))
     return [call for call in recording.calls if call in used or not used]
 
 

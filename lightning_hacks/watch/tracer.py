@@ -134,7 +134,8 @@ class Tracer(TorchFunctionMode):
         if self.recording.slots:
             self.safely(self.note_drawn, batch)
         else:
-            self.safely(lambda: [self.slots.add_batch(*each) for each in tensors(batch).items()])
+            for name, tensor in (self.safely(tensors, batch) or {}).items():
+                self.safely(self.slots.add_batch, name, tensor)
 
     def note_drawn(self, item: Any) -> None:
         """The step took `item` from an iterator. It is a batch if its tensors owe nothing to the step so far."""

@@ -214,7 +214,7 @@ def test_nothing_is_left_in_place_after_a_step_that_raises():
         return patched, len(hooks), torch._C._len_torch_function_stack(), sys.getprofile()
 
     module, before = Program(torch.compile(mlp(3, 10), backend="eager")), state()
-    with pytest.raises(RuntimeError, match="reduction dim|cannot be multiplied"):
+    with pytest.raises(RuntimeError, match=r"reduction dim|cannot be multiplied"):
         watch(Hacks(), module)
     assert state() == before and "training_step" not in {*vars(module), *vars(module.trainer.strategy)}
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from lightning_hacks.findings import Skip
 from lightning_hacks.measure.samples.forms import Hints
-from lightning_hacks.measure.samples.reading import Labels, Reading, model_input, read, shown_task
+from lightning_hacks.measure.samples.reading import MOST_SAMPLES, Labels, Reading, model_input, read, shown_task
 from lightning_hacks.watch.arrays import byte_size, to_array
 from lightning_hacks.watch.probe import probe, with_fewer_rows
 from lightning_hacks.watch.recording import Recording
 from lightning_hacks.watch.stored import StoredBatches
 
-MOST_BATCHES, MOST_SAMPLES, MOST_BYTES = 6, 1024, 12 * 2**20  # these bound the time of a look as well as the memory
+MOST_BATCHES, MOST_BYTES = 6, 12 * 2**20  # these bound the time of a look as well as the memory
 
 
 class FixedSet:

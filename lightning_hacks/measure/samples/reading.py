@@ -15,6 +15,7 @@ from lightning_hacks.watch.recording import Recording
 from lightning_hacks.watch.tape import Value
 from lightning_hacks.watch.task import Task, find_task, task_like
 
+MOST_SAMPLES = 1024  # of a view that sums up; an error rate is then within 3 points
 FEW = 4  # values; a box has as many
 LONG = 100  # values; a set of key points has fewer, and a sound far more
 IGNORED = -1
@@ -69,12 +70,12 @@ def read(recording: Recording, hints: Hints, labels: Labels | None = None, like:
     if hints.image_shape and (size := math.prod(hints.image_shape)) != values[0].size:
         raise UsageError(f"image_shape has {size} values, and a sample has {values[0].size} in {source}.")
     form = like.form if like else guess_form(values, hints, op)
-    reading = Reading(source, form, samples=[Sample(each) for each in form.arrange(values)])
+    reading = Reading(source, form, samples=[Sample(each) for each in form.arrange(values[:MOST_SAMPLES])])
     if hints.task != "none" and (task := _dealt_out(shown_task(recording, labels), len(values))):
         if task.kind == "regression":
-            _add_values(reading, task, hints, like)
+            _add_values(reading, task, len(values), hints, like)
         else:
-            _add_labels(reading, task, hints)
+            _add_labels(reading, task, len(values), hints)
     return reading
 
 
@@ -122,8 +123,7 @@ def _dealt_out(task: Task | None, count: int) -> Task | None:
     return task if task.sources and paired and len(labels) % count == 0 else None
 
 
-def _add_values(reading: Reading, task: Task, hints: Hints, like: Reading | None) -> None:
-    count = len(reading.samples)
+def _add_values(reading: Reading, task: Task, count: int, hints: Hints, like: Reading | None) -> None:
     target = to_array(task.target.float())
     target = target if len(target) == count and target.ndim > 1 else target.reshape(count, -1)
     prediction = to_array(task.prediction).reshape(target.shape)
@@ -152,8 +152,7 @@ def _target_form(reading: Reading, target: np.ndarray, hints: Hints) -> Form:
     return Form("table")
 
 
-def _add_labels(reading: Reading, task: Task, hints: Hints) -> None:
-    count = len(reading.samples)
+def _add_labels(reading: Reading, task: Task, count: int, hints: Hints) -> None:
     target = to_array(task.labels().masked_fill(~task.counted(), IGNORED))
     shape: tuple[int, ...] = target.shape if len(target) == count and target.ndim > 1 else (count, -1)
     prediction: np.ndarray = to_array(task.predicted()).reshape(shape)
