@@ -89,7 +89,7 @@ def test_a_bad_batch_leaves_the_run_as_if_it_had_never_come(kind, fault):
 
 
 @pytest.mark.parametrize("kind", [Model, Manual])
-def test_replays_by_other_checks_are_not_taken_for_steps(kind):
+def test_probes_by_other_checks_are_not_taken_for_steps(kind):
     guarded = train(kind(), planted("nan input", 15), guard := BadStepGuard(), Hacks())
     assert_same_training(guarded, train(kind(), BATCHES[:15] + BATCHES[16:]))
     assert guard.skipped == 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lightning_hacks.measure.sources import Source
 
-REPLAY_COST = 3  # training steps charged for each replayed batch, whatever its size; a tiny model's costs about two
+REHEARSAL_COST = 3  # training steps charged for each rehearsed batch, whatever its size; a tiny model's costs about two
 FEWEST = 500  # examples of each set in a look during the fit; an error rate is then within 4.5 points
 
 
@@ -31,7 +31,7 @@ class Budget:
 
         def cost(most: int) -> float:
             batches = sum(math.ceil(min(most, size) / batch_size / ranks) for size in sizes)
-            return batches * (REPLAY_COST + batch_size / step_size)
+            return batches * (REHEARSAL_COST + batch_size / step_size)
 
         left, most = self.share * steps - self.spent, self.most or FEWEST
         if cost(most) > left:

@@ -1,1 +1,1 @@
-"""A few inputs and outputs, read from replayed steps, in a form that can be looked at."""
+"""A few inputs and outputs, read from recorded steps, in a form that can be looked at."""
