@@ -14,7 +14,7 @@ from lightning_hacks.findings import Skip
 from lightning_hacks.rules.ranks import RANK_DRIFT, RANK_DUPLICATE, judge_drift, judge_duplicates
 from lightning_hacks.run import Run
 from lightning_hacks.watch.arrays import is_dense, norm
-from lightning_hacks.watch.nests import leaves
+from lightning_hacks.watch.nests import leaves, plain
 
 BATCHES = 4  # compared, on the first probes; even data with few distinct samples seldom matches that often by chance
 DRIFT_EVERY = 1024  # batches between comparisons of the weights, once probes have become rarer than that
@@ -110,7 +110,7 @@ def _digest(batch: Any) -> str:
     digest = blake2b(digest_size=8)
     for _, leaf in leaves(batch):
         if isinstance(leaf, Tensor):
-            values = leaf.detach()
+            values = plain(leaf)
             if not is_dense(values):
                 values = values.coalesce().values() if values.is_sparse else values.values()
             digest.update(repr((values.sum().item(), _sample(values, BATCH_SAMPLE).tolist())).encode())

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.watch.nests import leaves
+from lightning_hacks.watch.nests import leaves, plain
 from lightning_hacks.watch.recording import Entry
 
 MAX_ROWS = 64  # a screenful; a detection batch can hold hundreds of small tensors
@@ -75,7 +75,7 @@ def _row(name: str, leaf: Any, labels: Collection[str] | None) -> Row:
         row |= {"dtype": dtype, "shape": shape, "device": str(leaf.device), "requires_grad": leaf.requires_grad}
         if leaf.is_meta:
             return row
-        values, zeros = _stored(leaf.detach())
+        values, zeros = _stored(plain(leaf))
     elif hasattr(leaf, "tocoo"):  # SciPy's sparse arrays
         stored = leaf.tocoo(copy=True)
         stored.sum_duplicates()
@@ -87,8 +87,8 @@ def _row(name: str, leaf: Any, labels: Collection[str] | None) -> Row:
         row |= {"dtype": "str" if is_text else array.dtype.name, "shape": list(array.shape)}
         if array.dtype.kind not in "biufc":
             return row
-        plain = {"f": np.float64, "c": np.complex128}.get(array.dtype.kind, array.dtype.newbyteorder("="))
-        values, zeros = torch.from_numpy(array.astype(plain, order="C").reshape(-1)), 0
+        wide = {"f": np.float64, "c": np.complex128}.get(array.dtype.kind, array.dtype.newbyteorder("="))
+        values, zeros = torch.from_numpy(array.astype(wide, order="C").reshape(-1)), 0
     else:
         return row
     whole = not (values.is_floating_point() or values.is_complex())

@@ -16,7 +16,7 @@ from lightning_hacks import compat
 from lightning_hacks.findings import Skip
 from lightning_hacks.watch import shards
 from lightning_hacks.watch.calls import Watcher
-from lightning_hacks.watch.nests import tensors
+from lightning_hacks.watch.nests import tensors_as_given
 from lightning_hacks.watch.patches import patched, shadow
 from lightning_hacks.watch.recording import Recording
 from lightning_hacks.watch.rehearsal import rehearse_region
@@ -203,7 +203,7 @@ class _Region:
             result, is_whole = rehearse_region(tracer, function, *self.given)
         except Exception:  # the region stays a black box
             return
-        found = tensors(result, "") if is_whole else dict.fromkeys(("", "['loss']"), result)
+        found = tensors_as_given(result, "") if is_whole else dict.fromkeys(("", "['loss']"), result)
         self.outputs = tracer.safely(lambda: {name: tracer.slots.of(each) for name, each in found.items()})
 
     def connect(self, tracer: Tracer, frame: FrameType, event: str, result: Any) -> None:
@@ -215,7 +215,7 @@ class _Region:
         if self.outputs is None:
             tracer.note_hidden_call("a compiled function", self.given, result)
             return
-        for name, tensor in tracer.safely(tensors, result, "").items() if tracer.error is None else ():
+        for name, tensor in tracer.safely(tensors_as_given, result, "").items() if tracer.error is None else ():
             if name in self.outputs:
                 tracer.safely(tracer.slots.bind, tensor, self.outputs[name])
 

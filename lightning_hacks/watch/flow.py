@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_hacks.watch.arrays import is_dense
 from lightning_hacks.watch.calls import ELEMENTWISE, Call, Origin
+from lightning_hacks.watch.nests import plain
 from lightning_hacks.watch.recording import Comparison, Entry, Recording
 from lightning_hacks.watch.slots import SMALL, Slots, shape_of
 
@@ -78,7 +79,7 @@ class Flow:
         sources = frozenset() if target.origin.learned else target.origin.sources
         losses.append(loss := Comparison(op, values[0], values[1], sources, options=options))
         if loss.prediction.kept is None and sum(each.rows is not None for each in losses) < EXCERPTS:
-            loss.rows = _some_rows(prediction.tensor.detach(), target.tensor.detach())
+            loss.rows = _some_rows(plain(prediction.tensor), plain(target.tensor))
 
     def _note_entry(self, op: str, layer: str, first: Operand) -> None:
         if first.origin.sources and not first.origin.learned:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_hacks import compat
+
 
 def leaves(
     nest: Any, name: str = "batch", is_leaf: Callable[[Any], bool] | None = None, _above: tuple[int, ...] = ()
@@ -21,14 +23,25 @@ def leaves(
             yield from leaves(child, name + suffix, is_leaf, (*_above, id(nest)))
 
 
-def tensors(nest: Any, name: str = "batch") -> dict[str, Tensor]:
+def tensors_as_given(nest: Any, name: str = "batch") -> dict[str, Tensor]:
     return {path: leaf for path, leaf in leaves(nest, name) if isinstance(leaf, Tensor)}
+
+
+def tensors(nest: Any, name: str = "batch") -> dict[str, Tensor]:
+    """For reading: a tensor of a subclass comes as a plain one."""
+    return {path: each if type(each) is Tensor else plain(each) for path, each in tensors_as_given(nest, name).items()}
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Detached, and without the methods of its subclass, which are the user's code and may expect certain shapes."""
+    with compat.without_subclasses():
+        return Tensor.detach(tensor)
 
 
 def map_tensors(nest: Any, change: Callable[[str, Tensor], Any]) -> Any:
     """A deep copy of `nest` in which each tensor is `change(name, tensor)`."""
     changed: dict[int, Any] = {}
-    for name, tensor in tensors(nest).items():
+    for name, tensor in tensors_as_given(nest).items():
         if id(tensor) not in changed:
             changed[id(tensor)] = change(name, tensor)
     return copy.deepcopy(nest, changed)

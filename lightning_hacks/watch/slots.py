@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from lightning_hacks.watch.arrays import byte_size, is_dense, storage_of
 from lightning_hacks.watch.calls import UNREGISTERED, Call, Origin, owner
+from lightning_hacks.watch.nests import plain
 from lightning_hacks.watch.recording import Recording
 from lightning_hacks.watch.tape import Memory, Slot, Value, corner
 
@@ -80,7 +81,7 @@ class Slots:
         if keep or slot.memory.is_batch or self._affords(tensor, purpose):
             self._keep(value, slot.memory, tensor)
         elif is_dense(tensor):
-            value.corner = corner(tensor.detach()).clone()
+            value.corner = corner(plain(tensor)).clone()
         return value
 
     def forget_outputs(self, values: list[Value]) -> None:
@@ -147,7 +148,7 @@ class Slots:
         return True
 
     def _keep(self, keeper: Slot | Value, memory: Memory, tensor: Tensor) -> None:
-        keeper.kept = tensor.detach()
+        keeper.kept = plain(tensor)
         self._keepers[memory].append(keeper)
 
 

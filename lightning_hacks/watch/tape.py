@@ -15,6 +15,7 @@ from lightning_hacks.findings import Skip
 from lightning_hacks.watch.arrays import flat_tensors, is_dense
 from lightning_hacks.watch.calls import UNKNOWN, Call, Origin, Watcher
 from lightning_hacks.watch.guard import Guard, forked_torch_rng, set_random_state
+from lightning_hacks.watch.nests import plain
 
 CORNER = 4096  # values of a large tensor that are kept, to tell whether a rerun gives the same
 AGREEMENT = 1e-3  # of the largest value. Kernels that sum in no fixed order differ by less, except in half precision
@@ -229,7 +230,7 @@ class _Values:
             raise Skip("the step uses a tensor that no visible torch call made, as from a custom kernel")
         if slot.memory.is_weight:
             return tensor
-        tensor = tensor if slot in self._changed else tensor.detach()
+        tensor = tensor if slot in self._changed else plain(tensor)
         return tensor.clone() if slot.memory in self._last_write or (self._grad and tensor.is_inference()) else tensor
 
 

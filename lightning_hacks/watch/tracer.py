@@ -20,7 +20,7 @@ from lightning_hacks.watch.arrays import flat_tensors
 from lightning_hacks.watch.calls import RECURRENT, Origin, Site, Watcher
 from lightning_hacks.watch.flow import Flow, Operand
 from lightning_hacks.watch.guard import random_state
-from lightning_hacks.watch.nests import is_graph, leaves, tensors
+from lightning_hacks.watch.nests import is_graph, leaves, plain, tensors_as_given
 from lightning_hacks.watch.patches import patched
 from lightning_hacks.watch.recording import DRAWN, Recording
 from lightning_hacks.watch.slots import SMALL, Slots
@@ -134,7 +134,7 @@ class Tracer(TorchFunctionMode):
         if self.recording.slots:
             self.safely(self.note_drawn, batch)
         else:
-            for name, tensor in (self.safely(tensors, batch) or {}).items():
+            for name, tensor in (self.safely(tensors_as_given, batch) or {}).items():
                 self.safely(self.slots.add_batch, name, tensor)
 
     def note_drawn(self, item: Any) -> None:
@@ -160,7 +160,7 @@ class Tracer(TorchFunctionMode):
     def note_hidden_call(self, name: str, given: Any, result: Any) -> None:
         """Connect the outputs of a call that we could not see into with its inputs."""
         function = _Function(name, in_place=False, is_random=False, is_collective=False, is_repeatable=False)
-        arguments, outputs = ([*tensors(each).values()] for each in (given, result))
+        arguments, outputs = ([*tensors_as_given(each).values()] for each in (given, result))
         self.safely(self._after, None, function, arguments, {}, outputs, _Before())
 
     def is_listening(self) -> bool:
@@ -232,7 +232,7 @@ class Tracer(TorchFunctionMode):
         if origin.call:
             origin.call.site = _site()
             for watcher in self._watchers:
-                watcher(origin.call, output)
+                watcher(origin.call, plain(output))
 
     def _require_room(self) -> None:
         if max(len(self.recording.tape.operations), len(self.recording.calls)) >= MOST_CALLS:

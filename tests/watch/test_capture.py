@@ -101,6 +101,24 @@ def test_the_numbers_stay_and_the_checks_run(name):
     assert not alarms(watched_reports()[0]) & {"batch-mixing", "input-range", "logit-mismatch"}
 
 
+def test_the_methods_of_a_batchs_own_tensor_class_are_not_called():
+    class Strict(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        def reshape(self, *args):
+            raise ValueError("the labels would not fit")
+
+        detach = __getitem__ = reshape
+
+    def program(callbacks):
+        data = [
+            DataLoader([(x.as_subclass(Strict), y) for x, y, _ in each], None, collate_fn=tuple) for each in splits()
+        ]
+        return weights(train(Small(), callbacks, data))
+
+    assert_as_bare(program)
+
+
 def test_a_fault_inside_torchscript_is_found():
     scripted = torch.jit.script(mlp().append(nn.Softmax(1)))
     record = watch(
