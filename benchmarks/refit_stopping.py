@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import expit
 from stopping import as_loss, decisions, first, premature_at, read_curves
 
-from lightning_hacks import stop_rule
+from lightning_hacks.control.stopping import stop_rule
 
 RISKS = sorted({0.01, 0.02, stop_rule.DEFAULT_RISK, 0.05, 0.1, 0.2})
 PRICE = 1.4  # of one premature stop, in whole budgets saved: the slope of saving against risk near 4%

@@ -18,10 +18,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_hacks.findings import Finding
-from lightning_hacks.rules import gaps, mismatch, transfer
-from lightning_hacks.rules.intervals import Level, Scale, difference, spend
-from lightning_hacks.rules.slices import Score
+from lightning_hacks.analysis.gaps.rules import gaps, mismatch
+from lightning_hacks.analysis.scoring.score import Score
+from lightning_hacks.analysis.transfer import rules as transfer
+from lightning_hacks.core.findings import Finding
+from lightning_hacks.core.intervals import Level, Scale, difference, spend
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 FAULTS = {"bias": "avoidable-bias", "variance": "variance", "mismatch": "data-mismatch", "forgetting": "forgetting"}
@@ -34,7 +35,7 @@ def run_config(name, seed):
     """The record of one fit."""
     from lightning.pytorch.cli import LightningCLI
 
-    from lightning_hacks.callbacks.recorder import Recorder
+    from lightning_hacks.engine.recorder import Recorder
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         arguments = [f"--config={CONFIGS / name}.yaml", f"--seed_everything={seed}"]

@@ -1,49 +1,102 @@
 """PyTorch Lightning callbacks that read over your shoulder.
 
-Names load on first use, so that importing the package does not import torch.
+Most names load on first use, so that importing the package does not import torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_hacks.core.findings import Finding, FindingError, Rule, unknown
+from lightning_hacks.core.record import Record, load_report
+
 if TYPE_CHECKING:
-    from lightning_hacks.findings import Finding as Finding
-    from lightning_hacks.findings import FindingError as FindingError
-    from lightning_hacks.record import load_report as load_report
+    from lightning_hacks.analysis.gaps.gap_analysis import GapAnalysis
+    from lightning_hacks.analysis.gaps.rules.gaps import analyze_gaps
+    from lightning_hacks.analysis.gaps.rules.human import annotator_error
+    from lightning_hacks.analysis.gaps.splits import split_train_dev
+    from lightning_hacks.analysis.overfit import overfit_check
+    from lightning_hacks.analysis.samples.sample_logger import SampleLogger
+    from lightning_hacks.analysis.transfer.transfer_monitor import TransferMonitor
+    from lightning_hacks.checks.curves.diagnosis import diagnose
+    from lightning_hacks.checks.curves.loss_monitor import LossMonitor
+    from lightning_hacks.checks.data.data_audit import DataAudit
+    from lightning_hacks.checks.inputs.batch_inspector import BatchInspector
+    from lightning_hacks.checks.inputs.inspection import inspect_data
+    from lightning_hacks.checks.layers.layer_monitor import LayerMonitor
+    from lightning_hacks.checks.wiring.model_probe import ModelProbe
+    from lightning_hacks.control.guard.bad_step_guard import BadStepGuard
+    from lightning_hacks.control.stopping.early_stopping import EarlyStopping
+    from lightning_hacks.control.stopping.stop_rule import StopRule
+    from lightning_hacks.engine.step_checks import Step, check
+    from lightning_hacks.hacks import Hacks
 
+__all__ = [
+    "BadStepGuard",
+    "BatchInspector",
+    "DataAudit",
+    "EarlyStopping",
+    "Finding",
+    "FindingError",
+    "GapAnalysis",
+    "Hacks",
+    "LayerMonitor",
+    "LossMonitor",
+    "ModelProbe",
+    "Record",
+    "Rule",
+    "SampleLogger",
+    "Step",
+    "StopRule",
+    "TransferMonitor",
+    "analyze_gaps",
+    "annotator_error",
+    "check",
+    "diagnose",
+    "inspect_data",
+    "load_report",
+    "overfit_check",
+    "split_train_dev",
+]
 _HOMES = {
-    "BadStepGuard": "callbacks.bad_step_guard",
-    "BatchInspector": "callbacks.batch_inspector",
-    "DataAudit": "callbacks.data_audit",
-    "EarlyStopping": "callbacks.early_stopping",
-    "Finding": "findings",
-    "FindingError": "findings",
-    "GapAnalysis": "callbacks.gap_analysis",
-    "Hacks": "callbacks.hacks",
-    "LayerMonitor": "callbacks.layer_monitor",
-    "LossMonitor": "callbacks.loss_monitor",
-    "ModelProbe": "callbacks.model_probe",
-    "SampleLogger": "callbacks.sample_logger",
-    "StopRule": "stop_rule",
-    "TransferMonitor": "callbacks.transfer_monitor",
-    "analyze_gaps": "rules.gaps",
-    "annotator_error": "rules.human",
-    "diagnose": "diagnosis",
-    "inspect_data": "inspection",
-    "load_report": "record",
-    "overfit_check": "overfit",
-    "split_train_dev": "splits",
+    "BadStepGuard": "control.guard.bad_step_guard",
+    "BatchInspector": "checks.inputs.batch_inspector",
+    "DataAudit": "checks.data.data_audit",
+    "EarlyStopping": "control.stopping.early_stopping",
+    "GapAnalysis": "analysis.gaps.gap_analysis",
+    "Hacks": "hacks",
+    "LayerMonitor": "checks.layers.layer_monitor",
+    "LossMonitor": "checks.curves.loss_monitor",
+    "ModelProbe": "checks.wiring.model_probe",
+    "SampleLogger": "analysis.samples.sample_logger",
+    "Step": "engine.step_checks",
+    "StopRule": "control.stopping.stop_rule",
+    "TransferMonitor": "analysis.transfer.transfer_monitor",
+    "analyze_gaps": "analysis.gaps.rules.gaps",
+    "annotator_error": "analysis.gaps.rules.human",
+    "check": "engine.step_checks",
+    "diagnose": "checks.curves.diagnosis",
+    "inspect_data": "checks.inputs.inspection",
+    "overfit_check": "analysis.overfit",
+    "split_train_dev": "analysis.gaps.splits",
 }
-__all__ = list(_HOMES)
 
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        from lightning_hacks.findings import unknown
-
-        raise AttributeError(unknown(f"name in {__name__}:", name, _HOMES))
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(unknown(f"name in {__name__}:", name, __all__))
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _in_notebook(record: Record) -> str:
+    from lightning_hacks.render.html import inline
+
+    return inline(record)
+
+
+# The page is made from a record, so the record cannot import it.
+Record._repr_html_ = _in_notebook  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import lightning_hacks
-from lightning_hacks.callbacks.observer import Observer
+from lightning_hacks.engine.observer import Observer
 from tests.helpers import Classifier, digits, make_trainer, record_of
 
 PUBLIC = {name: getattr(lightning_hacks, name) for name in lightning_hacks.__all__}

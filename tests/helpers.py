@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_hacks.callbacks.recorder import Recorder
+from lightning_hacks.engine.recorder import Recorder
 
 ROOT = Path(__file__).parents[1]
 QUIET = {

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_hacks import load_report
-from lightning_hacks.callbacks.recorder import Recorder
+from lightning_hacks.engine.recorder import Recorder
 from tests.contract import CALLBACKS, Manual, Model, build, run
 from tests.helpers import alarms, python, record_of
 

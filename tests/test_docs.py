@@ -8,8 +8,8 @@ import pytest
 import torch
 from nbclient import NotebookClient
 
+from lightning_hacks.core.catalog import catalog
 from lightning_hacks.render.manual import markdown
-from lightning_hacks.rules import catalog
 from tests.helpers import ROOT, Classifier, loaders
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_hacks.findings import unknown
+from lightning_hacks.core.findings import unknown
+from lightning_hacks.core.metric_names import Mode, direction, is_loss, is_training, is_validation, words
+from lightning_hacks.core.wording import listed
 from lightning_hacks.logs.table import Column, NothingLogged, Table
-from lightning_hacks.rules.metric_names import Mode, direction, is_loss, is_training, is_validation, words
-from lightning_hacks.rules.wording import listed
 
 # A GAN has two losses and CycleGAN eight. More, with no total, are one per layer or per class.
 MAX_LOSSES = 8

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_hacks.core.metric_names import is_training, is_validation
 from lightning_hacks.logs.events import is_events, read_events
 from lightning_hacks.logs.table import NothingLogged, Table
 from lightning_hacks.logs.text import read_text
-from lightning_hacks.rules.metric_names import is_training, is_validation
 
 # Several million rows. Event files may be larger, since images fill most of a large one.
 MAX_TEXT_BYTES, MAX_EVENT_BYTES = 2**29, 2**32

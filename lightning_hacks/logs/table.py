@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_hacks.rules.metric_names import is_validation
+from lightning_hacks.core.metric_names import is_validation
 
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--"})
 # A number as a script prints it without converting it first: `tensor(0.5, device='cuda:0')`, `[0.5]`, `50%`.

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from lightning_hacks.core.metric_names import is_validation
 from lightning_hacks.logs.choice import epoch_columns, step_columns
 from lightning_hacks.logs.table import Column, Table
-from lightning_hacks.rules.metric_names import is_validation
 
 # Points averaged to tell whether a loss carried on or started afresh, where the count of steps starts again.
 LEVEL_POINTS = 3

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_hacks.diagnosis import diagnose
+from lightning_hacks.checks.curves.diagnosis import diagnose
+from lightning_hacks.core.metric_names import Mode, is_loss, is_validation
+from lightning_hacks.core.record import Record
 from lightning_hacks.logs.choice import Choice, choose
 from lightning_hacks.logs.nans import with_hidden_nans, without_placeholders
 from lightning_hacks.logs.runs import Run
 from lightning_hacks.logs.table import Column, Table
 from lightning_hacks.logs.timeline import Timeline
-from lightning_hacks.record import Record
-from lightning_hacks.rules.metric_names import Mode, is_loss, is_validation
 
 
 def diagnose_run(

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_hacks.findings import Finding
-from lightning_hacks.record import Record
+from lightning_hacks.core.findings import Finding
+from lightning_hacks.core.intervals import LEVELS, Scale, label
+from lightning_hacks.core.metric_names import is_loss
+from lightning_hacks.core.record import Record
 from lightning_hacks.render.chart import Axis, lay_out, number
-from lightning_hacks.rules.gaps import LEVELS, label
-from lightning_hacks.rules.intervals import Scale
-from lightning_hacks.rules.metric_names import is_loss
 
 WIDE = 10  # a curve whose values differ by more than this factor gets a log axis
 CROWDED = 4  # percent of the width; flags nearer than this share one

@@ -7,11 +7,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from lightning_hacks.findings import Finding
-from lightning_hacks.record import Record
+from lightning_hacks.core.catalog import catalog
+from lightning_hacks.core.findings import Finding
+from lightning_hacks.core.record import Record
 from lightning_hacks.render import figures, terminal
 from lightning_hacks.render.chart import Axis, Stroke, lay_out, number
-from lightning_hacks.rules import catalog
 
 
 def page(record: Record) -> str:

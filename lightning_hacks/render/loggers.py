@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from lightning_hacks.findings import Finding
-from lightning_hacks.record import Record
+from lightning_hacks.core.findings import Finding
+from lightning_hacks.core.record import Record
 from lightning_hacks.render import tensorboard, terminal
 
 _LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")

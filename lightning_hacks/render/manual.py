@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from rich.table import Table
 from rich.text import Text
 
-from lightning_hacks.findings import Rule
+from lightning_hacks.core.findings import Rule
 from lightning_hacks.render.terminal import COLOURS, Indented, show
 
 
@@ -41,6 +41,6 @@ def _parts(rule: Rule) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    from lightning_hacks.rules import catalog
+    from lightning_hacks.core.catalog import catalog
 
     print(markdown(catalog().values()))

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_hacks.findings import Finding
-from lightning_hacks.record import Record
+from lightning_hacks.core.findings import Finding
+from lightning_hacks.core.intervals import LEVELS
+from lightning_hacks.core.record import Record
 from lightning_hacks.render import terminal
-from lightning_hacks.rules.gaps import LEVELS
 
 _BY_LAYER = (
     ("layers", "grad_norm", "Gradient norm"),
@@ -57,7 +57,7 @@ def write_views(writer: Any, views: Iterable[Mapping[str, Any]], step: int) -> N
     """Pictures and sounds go in already encoded, since `add_image` takes longer over a PNG than the drawing does."""
     from tensorboard.compat.proto.summary_pb2 import Summary
 
-    from lightning_hacks.render.samples import media, raster
+    from lightning_hacks.render import media, raster
 
     summary = Summary()
     for view in views:

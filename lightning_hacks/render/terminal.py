@@ -11,8 +11,8 @@ from rich.segment import Segment
 from rich.text import Text
 from tqdm import tqdm
 
-from lightning_hacks.findings import Finding
-from lightning_hacks.record import Record
+from lightning_hacks.core.findings import Finding
+from lightning_hacks.core.record import Record
 
 COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.compat import local
+from lightning_hacks.watch.compat import local
 from lightning_hacks.watch.nests import map_tensors
 
 
@@ -30,6 +30,11 @@ def flat_tensors(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, list | tuple):
             found += flat_tensors(value)
     return found
+
+
+def stored_values(gradient: Tensor) -> Tensor:
+    """Those of a sparse gradient, or this rank's part of any other."""
+    return gradient.coalesce().values() if gradient.is_sparse else local(gradient)
 
 
 def has_rows(tensor: Tensor) -> bool:

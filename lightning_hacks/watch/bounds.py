@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_hacks.findings import Skip
+from lightning_hacks.core.findings import Skip
 
 _ALONG_DIM = {"gather", "index_select", "index_add", "index_copy", "index_reduce"}
 _ALONG_DIM |= {"scatter", "scatter_add", "scatter_reduce"}

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from lightning_hacks import compat
-from lightning_hacks.findings import Skip
-from lightning_hacks.watch import bounds
+from lightning_hacks.core.findings import Skip
+from lightning_hacks.watch import bounds, compat
 from lightning_hacks.watch.arrays import flat_tensors, storage_of
 from lightning_hacks.watch.patches import patched
 

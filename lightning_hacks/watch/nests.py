@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hacks import compat
+from lightning_hacks.watch import compat
 
 
 def leaves(

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
-from lightning_hacks.compat import Patch, never_compiled
+from lightning_hacks.watch.compat import Patch, never_compiled
 
 _lock = threading.RLock()
 _installed: dict[tuple[int, str], tuple[Any, dict[int, list[Any]]]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_hacks.findings import Skip
+from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.calls import DROPOUTS, RECURRENT, Watcher
 from lightning_hacks.watch.recording import Recording
 from lightning_hacks.watch.tape import Operation, Rewrite, Value

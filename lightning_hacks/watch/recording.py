@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hacks.findings import Skip
+from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.calls import Call
 from lightning_hacks.watch.tape import Slot, Tape, Value
 

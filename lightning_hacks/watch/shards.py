@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_hacks import compat
+from lightning_hacks.watch import compat
 
 _TENSOR_PARALLEL = "tensor_parallel"  # Lightning's name for that axis of the device mesh
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_hacks.findings import Skip
+from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.arrays import byte_size, host_copy
 from lightning_hacks.watch.probe import in_eval_mode
 from lightning_hacks.watch.recording import Comparison, Recording

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_hacks import compat
-from lightning_hacks.findings import Skip
+from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.arrays import flat_tensors, is_dense
 from lightning_hacks.watch.calls import UNKNOWN, Call, Origin, Watcher
 from lightning_hacks.watch.guard import Guard, forked_torch_rng, set_random_state
@@ -154,7 +153,8 @@ class Tape:
         default, autocast = operation.precision
         with ExitStack() as stack:
             if operation.precision != precision_now(self.device):
-                stack.enter_context(compat.default_dtype(default))
+                stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(default)
                 stack.enter_context(torch.autocast(self.device.type, autocast, bool(autocast), cache_enabled=False))
             result = function(*args, **kwargs)
         outputs = flat_tensors([result])

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_hacks.findings import Skip
+from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.recording import Comparison, Recording
 from lightning_hacks.watch.tape import Value
 

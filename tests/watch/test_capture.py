@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.data import DataLoader
 
 from lightning_hacks import Hacks, ModelProbe
-from lightning_hacks.watch import flow, tracer
+from lightning_hacks.watch.record import flow, tracer
 from tests.helpers import alarms, fit, record_of, status
 from tests.programs import Manual, Net, Program, apply, finding, loader, mlp, pixels, watch
 from tests.watch.twice import CHECKS, Small, assert_as_bare, splits, train, watched_reports, weights

@@ -18,9 +18,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_hacks import GapAnalysis, SampleLogger, TransferMonitor, overfit_check
-from lightning_hacks.findings import Skip
-from lightning_hacks.watch import copies
-from lightning_hacks.watch.rehearsal import Rehearsal
+from lightning_hacks.core.findings import Skip
+from lightning_hacks.watch.rehearse import copies
+from lightning_hacks.watch.rehearse.rehearsal import Rehearsal
 from tests.helpers import Classifier, digits, fit, loaders, record_of
 from tests.watch.test_capture import Labelled
 from tests.watch.twice import Small, assert_as_bare, on_two_ranks, rows, splits, train, watched_reports, weights

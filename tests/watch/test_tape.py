@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from lightning_hacks.findings import Skip
+from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.guard import Guard
 from lightning_hacks.watch.probe import probe
-from lightning_hacks.watch.slots import SMALL
-from lightning_hacks.watch.tracer import Tracer
+from lightning_hacks.watch.record.slots import SMALL
+from lightning_hacks.watch.record.tracer import Tracer
 from tests.helpers import Classifier
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_hacks.watch.nests import map_tensors, tensors
-from lightning_hacks.watch.rehearsal import Rehearsal
+from lightning_hacks.watch.rehearse.rehearsal import Rehearsal
 from lightning_hacks.watch.task import infer_task
 from tests.helpers import Classifier, digits
 

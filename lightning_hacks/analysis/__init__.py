@@ -1,0 +1,1 @@
+"""What to look at and what to try next."""

@@ -1,0 +1,89 @@
+"""Whether two sets can be told apart by the model's features, and which examples give them away."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_hacks.core.findings import Rule, Verdict
+
+FEWEST = 20  # examples a set, so that each half has enough for the normal approximation of the AUC
+FALSE_ALARMS = 0.01  # the chance of calling two samples of one distribution different
+SMALLEST_AUC = 0.6  # about a third of a standard deviation; a smaller shift is not worth a new dev set
+RIDGE = 0.5  # added to the standardised features' covariance, since there can be more features than examples
+
+DEV_TEST_MISMATCH = Rule(
+    code="dev-test-mismatch",
+    severity="warning",
+    detects="A small classifier on the model's features tells dev examples from test examples.",
+    why="Work that improves the dev score is aimed at another target than the one that the test set measures.",
+    fix="Draw dev and test from one distribution, the one that the model will meet: pool them and split again.",
+    caveat="Sets of a few groups each, such as speakers or patients, differ even when the groups were drawn alike.",
+    explains=("dev-overfit",),
+)
+
+
+@dataclass
+class Separation:
+    auc: float
+    """The chance that the classifier ranks a held-out example of the second set above one of the first."""
+    p_value: float
+    scores: np.ndarray
+    """For each example of the second set, how unlike the first it is."""
+
+
+def separate(first: np.ndarray | None, second: np.ndarray | None) -> Separation | None:
+    """Fit a linear discriminant on half of each set, score the other half, and swap. Rows are in random order."""
+    from scipy.special import ndtr
+
+    if first is None or second is None or min(len(first), len(second)) < FEWEST or first.shape[1] != second.shape[1]:
+        return None
+    both = _standardised(np.concatenate([first, second]).astype(float))
+    both = np.hstack([both, _standardised(np.abs(both))])  # so that a change of spread shows too
+    first, second = both[: len(first)], both[len(first) :]
+    scores, aucs = np.empty(len(second)), []
+    for fit, held in ((slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))):
+        direction = _discriminant(first[fit], second[fit])
+        scores[held] = _standardised(both @ direction)[len(first) :][held]
+        aucs.append(_auc(first[held] @ direction, second[held] @ direction))
+    # The two halves are correlated, so their mean is given the Mann-Whitney spread of one half alone.
+    n, m, auc = len(first) // 2, len(second) // 2, float(np.mean(aucs))
+    return Separation(auc, float(ndtr((0.5 - auc) / np.sqrt((n + m + 1) / (12 * n * m)))), scores)
+
+
+def _standardised(values: np.ndarray) -> np.ndarray:
+    spread = values.std(0)
+    return (values - values.mean(0)) / np.where(spread > 1e-12, spread, np.inf)
+
+
+def _discriminant(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    centred = np.concatenate([first - first.mean(0), second - second.mean(0)])
+    covariance = centred.T @ centred / len(centred) + RIDGE * np.eye(centred.shape[1])
+    return np.linalg.solve(covariance, second.mean(0) - first.mean(0))
+
+
+def _auc(first: np.ndarray, second: np.ndarray) -> float:
+    ordered = np.sort(first)
+    below = np.searchsorted(ordered, second, "left") + np.searchsorted(ordered, second, "right")
+    return float(below.mean() / (2 * len(first)))
+
+
+def dev_test_mismatch(separation: Separation | None) -> list[Verdict]:
+    if separation is None:
+        return [DEV_TEST_MISMATCH.skipped(f"it needs the model's features of {FEWEST} dev and test examples")]
+    if separation.p_value > FALSE_ALARMS or separation.auc < SMALLEST_AUC:
+        return [DEV_TEST_MISMATCH.resolved(), DEV_TEST_MISMATCH.passed()]
+    message = (
+        f"A linear classifier on the model's features tells dev from test with an AUC of {separation.auc:.2f}, "
+        "where sets from one distribution give 0.5."
+    )
+    return [DEV_TEST_MISMATCH.finding(message, auc=separation.auc, p_value=separation.p_value)]
+
+
+def whereabouts(auc: float, examples: list[dict[str, Any]]) -> str:
+    """Where a data mismatch lies, in a sentence or two."""
+    found = f"The model's features tell train-dev from dev with an AUC of {auc:.2f}"
+    if auc < SMALLEST_AUC:
+        return f"{found}, which is little: look at how dev was labelled, and at its classes."
+    indices = [str(each["index"]) for each in examples[:5] if each["index"] is not None]
+    return f"{found}." + (f" Least like training: dev examples {', '.join(indices)}." if indices else "")

@@ -1,0 +1,1 @@
+"""Inputs and outputs to look at."""

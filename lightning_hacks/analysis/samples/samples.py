@@ -1,0 +1,205 @@
+"""From the recording of one step to its samples: what went in, what came out, and what should have."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_hacks.analysis.samples.forms import Form, Hints, Job, correlation, guess_form
+from lightning_hacks.core.findings import Skip, UsageError, unknown
+from lightning_hacks.watch.arrays import has_rows, to_array
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.tape import Value
+from lightning_hacks.watch.task import Task, find_task, task_like
+
+MOST_SAMPLES = 1024  # of a view that sums up; an error rate is then within 3 points
+FEW = 4  # values; a box has as many
+LONG = 100  # values; a set of key points has fewer, and a sound far more
+IGNORED = -1
+"""The label of what the loss leaves out."""
+
+
+@dataclass
+class Sample:
+    """`error` ranks the samples from best to worst, and is 0 where every label is right."""
+
+    input: np.ndarray
+    target: Any = None
+    prediction: Any = None
+    confidence: float | None = None
+    error: float = 0.0
+    saliency: np.ndarray | None = None
+
+
+@dataclass
+class Reading:
+    """The samples of one or more batches. `source` names the batch tensor that the inputs were made from."""
+
+    source: str
+    form: Form
+    job: Job = "none"
+    classes: int = 0
+    target_form: Form | None = None
+    samples: list[Sample] = field(default_factory=list)
+
+
+class Labels(NamedTuple):
+    """Where the training step of a classifier finds its labels, for a validation step that does not use them."""
+
+    sources: frozenset[str]
+    classes: int
+
+
+class Input(NamedTuple):
+    source: str
+    """The name of the batch's main input."""
+    tensor: Tensor
+    """As the first layer gets it or, where the model has cut it up by then, as into patches, the batch's own."""
+    op: str = ""
+    """The function that takes it in this shape."""
+    entry: Value | None = None
+
+
+def read(recording: Recording, hints: Hints, labels: Labels | None = None, like: Reading | None = None) -> Reading:
+    """`like` is a reading of an earlier batch from the same loader, whose guesses are kept."""
+    source, tensor, op, _ = model_input(recording, hints)
+    values = to_array(tensor)
+    if hints.image_shape and (size := math.prod(hints.image_shape)) != values[0].size:
+        raise UsageError(f"image_shape has {size} values, and a sample has {values[0].size} in {source}.")
+    form = like.form if like else guess_form(values, hints, op)
+    reading = Reading(source, form, samples=[Sample(each) for each in form.arrange(values[:MOST_SAMPLES])])
+    if hints.task != "none" and (task := _dealt_out(shown_task(recording, labels), len(values))):
+        if task.kind == "regression":
+            _add_values(reading, task, len(values), hints, like)
+        else:
+            _add_labels(reading, task, len(values), hints)
+    return reading
+
+
+def model_input(recording: Recording, hints: Hints) -> Input:
+    batch = {name: each for name, each in recording.batch.items() if has_rows(each)}
+    entered = {name for entry in recording.entries for name in entry.sources}
+    names = [name for name in batch if name in entered] or list(batch)
+    if hints.input_key is not None:
+        names = [name for name in batch if name.endswith((f"[{hints.input_key!r}]", f".{hints.input_key}"))]
+        names = names or [name for name in batch if name == hints.input_key]
+        if not names:
+            raise UsageError(unknown("input_key", str(hints.input_key), batch))
+    if not names:
+        raise Skip("the batch holds no dense tensor")
+    source = max(names, key=lambda name: batch[name].numel())
+    given = batch[source]
+    for entry in recording.entries:
+        shape, is_conv = entry.value.shape, entry.op.startswith("conv")
+        if source not in entry.sources or not (shape and all(shape)):
+            continue
+        is_stack = (
+            is_conv and len(entry.sources) > 1 and len(shape) > given.ndim
+        )  # of a list of images, as in detectors
+        is_same = shape[0] == len(given) and (is_conv or entry.op.startswith("embedding") or shape == given.shape)
+        is_flat = shape == (len(given), given[0].numel())
+        if (is_stack or is_same or is_flat) and has_rows(tensor := entry.value.read()):
+            if is_stack or is_same:
+                return Input(source, tensor, entry.op, entry.value)
+            if correlation(to_array(tensor[:16]), to_array(given[:16])) > 0.5:
+                return Input(source, tensor.reshape(given.shape), "", entry.value)
+    return Input(source, given)
+
+
+def shown_task(recording: Recording, labels: Labels | None) -> Task | None:
+    return find_task(recording) or (task_like(recording, *labels) if labels else None)
+
+
+def _dealt_out(task: Task | None, count: int) -> Task | None:
+    """The task, if its targets come from the data and can be dealt out to `count` samples."""
+    if task is None:
+        return None
+    labels = task.labels()
+    scores = (task.classes or 1) if task.kind == "multiclass" else 1
+    paired = labels.ndim and labels.numel() and labels.numel() * scores == task.shape.numel()
+    return task if task.sources and paired and len(labels) % count == 0 else None
+
+
+def _add_values(reading: Reading, task: Task, count: int, hints: Hints, like: Reading | None) -> None:
+    target = to_array(task.target.float())
+    target = target if len(target) == count and target.ndim > 1 else target.reshape(count, -1)
+    prediction = to_array(task.prediction).reshape(target.shape)
+    reading.target_form = form = (like and like.target_form) or _target_form(reading, target, hints)
+    reading.job = "regression" if form.kind == "table" else "reconstruction"
+    with np.errstate(all="ignore"):
+        errors = np.nan_to_num(np.square(prediction - target).reshape(count, -1).mean(1), nan=math.inf)
+    for sample, *values in zip(reading.samples, form.arrange(target), form.arrange(prediction), errors.tolist()):
+        sample.target, sample.prediction, sample.error = values
+
+
+def _target_form(reading: Reading, target: np.ndarray, hints: Hints) -> Form:
+    """A table for plain numbers, boxes and key points; an image or a signal for what is worth drawing."""
+    first, given = reading.samples[0].input, reading.form
+    if hints.task == "regression":
+        return Form("table")
+    if target.ndim == 2 and target[0].size == first.size and given.kind == "image":
+        shape = first.shape if given.channels_last else (first.shape[2], *first.shape[:2])
+        return Form("image", given.channels_last, shape)
+    form = guess_form(target, Hints(layout=hints.layout, image_shape=hints.image_shape))
+    sizes = form.arrange(target[:1]).shape[1:]
+    if hints.task == "reconstruction" or (given.kind == "signal" and target[0].size > FEW):  # as a forecast is
+        return Form("signal") if form.kind == "table" else form
+    if (form.kind == "image" and min(sizes[:2]) > FEW) or (form.kind == "signal" and sizes[1] >= LONG):
+        return form
+    return Form("table")
+
+
+def _add_labels(reading: Reading, task: Task, count: int, hints: Hints) -> None:
+    target = to_array(task.labels().masked_fill(~task.counted(), IGNORED))
+    shape: tuple[int, ...] = target.shape if len(target) == count and target.ndim > 1 else (count, -1)
+    prediction: np.ndarray = to_array(task.predicted()).reshape(shape)
+    target = target.reshape(shape)
+    reading.job, reading.classes = _job(reading, task, target, hints), task.classes or 0
+    if reading.job == "segmentation":
+        target, prediction = _masks(target, reading, task), _masks(prediction, reading, task)
+        reading.classes = max(reading.classes, int(target.max()) + 1, int(prediction.max()) + 1)
+    else:
+        target, prediction = target.reshape(count, -1), prediction.reshape(count, -1)
+    counted = (target != IGNORED).reshape(count, -1)
+    errors = ((target != prediction).reshape(count, -1) & counted).sum(1) / np.maximum(counted.sum(1), 1)
+    for sample, *values in zip(reading.samples, target, prediction, errors.tolist()):
+        sample.target, sample.prediction, sample.error = values
+    if reading.job == "classification" and target.shape[1] == 1:
+        for sample, confidence in zip(reading.samples, _confidences(task).tolist()):
+            sample.confidence = confidence if math.isfinite(confidence) else None
+            sample.error *= sample.confidence or 1.0
+
+
+def _job(reading: Reading, task: Task, target: np.ndarray, hints: Hints) -> Job:
+    first = reading.samples[0].input
+    is_map = reading.form.kind == "image" and (target.ndim > 2 or target[0].size == math.prod(first.shape[:2]))
+    if hints.task in ("classification", "tokens"):
+        return hints.task
+    if target[0].size == 1:
+        return "classification"
+    if is_map or (hints.task == "segmentation" and target.ndim > 2):
+        return "segmentation"
+    return "classification" if task.kind == "binary" else "tokens"
+
+
+def _masks(labels: np.ndarray, reading: Reading, task: Task) -> np.ndarray:
+    """As [n, height, width]. Of several binary masks, a pixel takes the number of the first that covers it."""
+    if labels.ndim == 2:
+        return labels.reshape(len(labels), *reading.samples[0].input.shape[:2])
+    if task.kind == "binary" and labels.ndim > 3:
+        axis = -1 if labels.shape[-1] < labels.shape[1] else 1
+        labels = (labels.argmax(axis) + 1) * labels.max(axis)
+    return labels[:, labels.shape[1] // 2] if labels.ndim > 3 else labels
+
+
+def _confidences(task: Task) -> Tensor:
+    """The probability that the model gives to each of its own predictions."""
+    scores = task.prediction.float()
+    if task.kind == "binary":
+        chance = (scores if task.loss == "binary_cross_entropy" else scores.sigmoid()).flatten()
+        return torch.maximum(chance, 1 - chance)
+    normalised = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.01).all())
+    return (scores if normalised else scores.softmax(1)).amax(1).flatten()

@@ -1,0 +1,71 @@
+"""Views of all the kept samples at once: a confusion matrix, or predicted against true."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lightning_hacks.analysis.samples.samples import IGNORED, Reading
+from lightning_hacks.render.chart import number, series
+from lightning_hacks.render.media import extent
+
+CLASSES = 16  # a larger matrix cannot be read, so the classes with the fewest mistakes are pooled
+DOTS = 600
+LABELS = 2**16  # of one sample; a large mask is thinned to this
+
+
+def summarise(reading: Reading, name: Callable[[int], str], among: str) -> list[dict[str, Any]]:
+    if reading.job == "reconstruction" or (reading.job == "tokens" and reading.classes > CLASSES):
+        return []
+    stride = max(1, reading.samples[0].target.size // LABELS) | 1
+    target = np.concatenate([each.target.ravel()[::stride] for each in reading.samples])
+    prediction = np.concatenate([each.prediction.ravel()[::stride] for each in reading.samples])
+    if reading.job == "regression":
+        return [_fit(target, prediction, among)]
+    if not (counted := target != IGNORED).any():
+        return []
+    unit = {"segmentation": "pixels", "tokens": "positions"}.get(reading.job, "labels")
+    if reading.job == "classification" and len(target) > len(reading.samples):
+        name = ("absent", "present").__getitem__ if reading.classes == 2 else name
+    note = f"{np.mean(target[counted] == prediction[counted]):.1%} of {unit} are right, among {among}."
+    return [confusion(target[counted], prediction[counted], name, note)]
+
+
+def confusion(target: np.ndarray, prediction: np.ndarray, name: Callable[[int], str], note: str) -> dict[str, Any]:
+    size = int(max(target.max(), prediction.max())) + 1
+    wrong = target != prediction
+    present = np.flatnonzero(np.bincount(target, minlength=size) + np.bincount(prediction, minlength=size))
+    mistakes = np.bincount(target[wrong], minlength=size) + np.bincount(prediction[wrong], minlength=size)
+    pooled = len(present) > CLASSES
+    shown = np.sort(present[np.argsort(-mistakes[present], kind="stable")[: CLASSES - pooled]])
+    names = [name(index) for index in shown.tolist()] + ["other"] * pooled
+    place = np.full(size, len(shown))
+    place[shown] = np.arange(len(shown))
+    counts = np.bincount(place[target] * len(names) + place[prediction], minlength=len(names) ** 2)
+    note += " Rows are targets and columns are predictions."
+    note += f" The {len(shown)} classes with the most mistakes are named." if pooled else ""
+    view = {"kind": "confusion", "name": "confusion", "title": "Confusion matrix", "note": note, "names": names}
+    return view | {"counts": counts.reshape(len(names), -1).tolist()}
+
+
+def _fit(target: np.ndarray, prediction: np.ndarray, among: str) -> dict[str, Any]:
+    with np.errstate(all="ignore"):
+        residual = target.astype(np.float64) - prediction
+        error, spread = float(np.sqrt(np.mean(residual**2))), float(target.std(dtype=np.float64))
+    note = f"The RMS error is {number(error)} among {among}; the targets' standard deviation is {number(spread)}."
+    some = np.unique(np.linspace(0, len(target) - 1, DOTS).astype(int))
+    target, prediction, residual = target[some], prediction[some], residual[some]
+    both, across = np.array(extent([target, prediction])), np.array(extent([prediction]))
+    charts = [
+        {
+            "title": "Predicted against true",
+            "x": "target",
+            "series": [series("dashes", "faint", both, both), series("dots", "tone0", target, prediction)],
+        },
+        {
+            "title": "Residuals: target minus prediction",
+            "x": "prediction",
+            "series": [series("dashes", "faint", across, np.zeros(2)), series("dots", "tone0", prediction, residual)],
+        },
+    ]
+    return {"kind": "charts", "name": "fit", "title": "Fit", "note": note, "charts": charts}

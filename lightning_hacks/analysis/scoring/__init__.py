@@ -1,0 +1,1 @@
+"""Score the model on whole sets, outside Lightning's loops."""

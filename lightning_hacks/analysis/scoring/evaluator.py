@@ -1,0 +1,276 @@
+"""Score the model on whole sets, outside Lightning's loops, with the same result on any number of ranks."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.data import extract_batch_size
+from torchmetrics import Metric
+
+from lightning_hacks.analysis.scoring import features, metrics
+from lightning_hacks.analysis.scoring.outcomes import (
+    Outcome,
+    Reading,
+    classifies,
+    from_pair,
+    from_recording,
+    read,
+    sliced,
+)
+from lightning_hacks.analysis.scoring.score import Score
+from lightning_hacks.analysis.scoring.sources import Source
+from lightning_hacks.core.findings import Skip, UsageError
+from lightning_hacks.core.intervals import Level, Scale
+from lightning_hacks.engine.run import Run
+from lightning_hacks.watch import shards
+from lightning_hacks.watch.nests import map_tensors
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.rehearse.rehearsal import Rehearsal, Stage
+from lightning_hacks.watch.task import find_task
+from lightning_hacks.watch.weights import STATISTICS
+
+MOST = 100_000  # examples of one set; that bounds memory, and puts an error rate within 0.3 points
+BLOCKS = 16  # parts that a spread is estimated from; Student's t is then within a tenth of the normal
+SMALLEST_BATCH = 4  # batches are not cut below this to make blocks
+FEATURED = 2000  # examples of a set whose features are kept
+Predict = Callable[[Any, Any], Any]
+Slices = Mapping[str, Callable[[Any], Any]]
+_STEPS: tuple[Stage, ...] = ("val", "train", "test")
+
+
+class Evaluator:
+    """Measures `metric` or, without one, the error rate of a classifier and the loss of any other model."""
+
+    def __init__(
+        self, metric: Metric | None, predict: Predict | None, mode: str | None, slices: Slices | None = None
+    ) -> None:
+        if metric is not None and not isinstance(metric, Metric):
+            raise TypeError(f"metric must be one torchmetrics Metric, not {metric!r}.")
+        if predict is not None and not callable(predict):
+            raise TypeError(f"predict must be a function (module, batch) -> (preds, target), not {predict!r}.")
+        if slices is not None and not (isinstance(slices, Mapping) and all(map(callable, slices.values()))):
+            raise TypeError("slices must map names to functions, each from a batch to one value per example.")
+        if mode not in (None, "min", "max") or (mode and metric is None):
+            raise ValueError(f"mode is 'min' or 'max', and goes with a metric; got {mode!r}.")
+        if metric is not None and mode is None and metric.higher_is_better is None:
+            raise ValueError(f"{type(metric).__name__} does not say which way is better: pass mode='min' or 'max'.")
+        self.metric = None if metric is None else metrics.fresh(metric, "cpu")
+        self.predict, self.slices = predict, dict(slices or {})
+        self.higher_is_better = mode == "max" if mode else bool(metric is not None and metric.higher_is_better)
+        self.steps: tuple[Stage, ...] = ()
+        """The module's steps to try, in order. Empty until `calibrate` has succeeded."""
+        self.classifies = self.by_example = False
+        self.guessing: float | None = None
+        """The level of a classifier that answers uniformly at random."""
+
+    @property
+    def scale(self) -> Scale:
+        if self.metric is not None:
+            return Scale(type(self.metric).__name__, metrics.is_share(self.metric), self.higher_is_better)
+        return Scale() if self.classifies else Scale("mean squared error" if self.predict else "loss", percent=False)
+
+    def calibrate(self, module: Any, sources: Iterable[Source]) -> None:
+        """Try a batch of each set, to learn what to measure and to refuse wrong arguments before training is spent.
+
+        Every rank tries them, so that all come to the same end.
+        """
+        self.steps, sources = (), list(sources)
+        with torch.inference_mode(False):
+            batches = [source.first() for source in sources]
+        rehearsal = Rehearsal(module, together=True)
+        with rehearsal.running():
+            with _blaming(self.predict is not None, "predict"):
+                batches = [self._first_usable(rehearsal, *each)[0] for each in zip(batches, sources)]
+                steps, outcome = self._choose_steps(rehearsal, batches)
+            self.classifies, size = outcome.classifies, sources[0].batch_size
+            count = _count(batches[0], sources[0].plan(size, size)[0])
+            reading = read(outcome, 0, count, errors=self.classifies)
+            self.by_example = self.metric is None and len(reading.parts) == count
+            with _blaming(bool(self.slices), "slices"):
+                sliced(reading, self.slices, batches[0])
+            if self.metric is not None:
+                with _blaming(True, f"metric {self.scale.name}, given the model's predictions and targets,"):
+                    trial = metrics.fresh(self.metric, module.device)
+                    for _ in range(2):  # some metrics need two examples
+                        trial.update(*outcome.pair or ())
+                    metrics.value_of(trial)
+                self.guessing = metrics.of_guessing(self.metric, outcome)
+            else:
+                self.guessing = 1 - 1 / (outcome.task.classes or 2) if self.classifies and outcome.task else None
+        self.steps = steps
+
+    def _choose_steps(self, rehearsal: Rehearsal, batches: list[Any]) -> tuple[tuple[Stage, ...], Outcome]:
+        """Predictions compare whichever step made them. Losses compare only if one step made them all."""
+        usable: list[tuple[Stage, Outcome]] = []
+        reason = "no step gives predictions and targets, or a loss: pass predict"
+        for step in _STEPS:
+            try:
+                outcome = self._outcome(rehearsal, batches[0], step)
+                if outcome.classifies or (self.metric is not None and outcome.pair):
+                    return (step, *(other for other in _STEPS if other != step)), outcome
+                if self.metric is None and outcome.loss is not None:
+                    usable += [(step, outcome)] * all(self._outcome(rehearsal, each, step) for each in batches[1:])
+            except Skip as skip:
+                reason = str(skip)
+        if usable:
+            return (usable[0][0],), usable[0][1]
+        if self.predict is not None:
+            raise ValueError("its predictions and targets do not match in shape, so it needs a metric")
+        raise Skip(reason)
+
+    def _outcome(self, rehearsal: Rehearsal, batch: Any, step: Stage) -> Outcome:
+        if self.predict is None:
+            return from_recording(rehearsal.step(batch, step, self._is_enough))
+        return from_pair(rehearsal.call(self.predict, map_tensors(batch, lambda _, x: x.clone())))
+
+    def _is_enough(self, recording: Recording) -> bool:
+        """Whether the step has shown what is scored. Where that is its loss, it runs until that is known."""
+        task = find_task(recording)
+        return task is not None and (bool(task.sources) if self.metric is not None else classifies(task, recording))
+
+    def _first_usable(self, rehearsal: Rehearsal, batch: Any, source: Source) -> tuple[Any, Outcome]:
+        """The batch on the device, and its outcome. Some only get their labels from training's transfer hook."""
+        reasons = []
+        for stage in _STEPS[:2]:
+            arrived = _arrived(rehearsal, batch, source, stage)
+            for step in self.steps or _STEPS:
+                try:
+                    outcome = self._outcome(rehearsal, arrived, step)
+                except Skip as skip:
+                    reasons.append(str(skip))
+                    continue
+                wanted = outcome.loss if self.metric is None else outcome.pair
+                if not self.steps or (outcome.classifies if self.classifies else wanted is not None):
+                    return arrived, outcome
+        raise Skip(reasons[0] if reasons else "a batch gave no predictions and targets, or no loss")
+
+    def batch_size(self, sources: Iterable[Source], most: int) -> int:
+        """One size for all sets, since some losses depend on it: the first set's, cut to give enough blocks."""
+        first, *_ = sources = list(sources)
+        fewest = min(most, *(source.size for source in sources))
+        return min(first.batch_size, MOST if self.by_example else max(SMALLEST_BATCH, fewest // BLOCKS))
+
+    def scores(
+        self, run: Run, sources: Mapping[str, Source], most: int = MOST, *, detail: bool = False
+    ) -> dict[str, Score]:
+        """Score the first `most` examples of each set. `detail` adds features. All ranks call this together."""
+        batch_size = self.batch_size(sources.values(), most)
+        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+            rehearsal = Rehearsal(run.module, together=True)
+            _share_statistics(run, rehearsal.module)
+            return {
+                name: self._score(run, rehearsal, each, each.plan(most, batch_size), detail)
+                for name, each in sources.items()
+            }
+
+    def _score(self, run: Run, rehearsal: Rehearsal, source: Source, plan: list[Any], detail: bool) -> Score:
+        replica, numbers, padding = _share(run, source, len(plan))
+        span = 1 if source.indices is None else max(1, len(plan) // BLOCKS)  # a stream may end before its plan
+        meter = None if self.metric is None else metrics.Meter(self.metric, run.module.device, span)
+        readings = []
+        with source.batches([plan[number] for number in (*numbers, *[0] * padding)]) as batches:
+            for position, batch in enumerate(batches):
+                number = numbers[position] if position < len(numbers) else 0
+                featured = (
+                    detail and number * (len(plan[0]) if isinstance(plan[0], list) else source.batch_size) < FEATURED
+                )
+                batch, outcome, found = self._run(rehearsal, batch, source, number, featured)
+                if position < len(numbers):
+                    readings.append(self._read(batch, outcome, found, number, plan[number]))
+                    if meter is not None and outcome.pair:
+                        meter.update(outcome.pair, readings[-1].count)
+        by_replica = dict(run.gather((replica, (readings, meter and meter.state())))).values()
+        readings = sorted((each for own, _ in by_replica for each in own), key=lambda reading: reading.number)
+        if not readings:
+            raise Skip("one of the sets is empty")
+        if not all(reading.finite for reading in readings):
+            raise Skip("the model's outputs are not finite")
+        size, parts = sum(each.count for each in readings), np.concatenate([each.parts for each in readings])
+        if meter is not None:
+            level, parts = meter.merged([state for _, state in by_replica], size)
+        else:
+            level = Level.ratio(parts[:, 0], parts[:, 1], size, share=self.classifies)
+        if not math.isfinite(level.value):
+            raise Skip(f"the {self.scale.name} is not finite")
+        return _detailed(Score(level, parts), readings)
+
+    def _run(self, rehearsal: Rehearsal, batch: Any, source: Source, seed: int, featured: bool) -> tuple[Any, ...]:
+        """The batch on the device, what the model made of it, and its features if they are wanted."""
+        with rehearsal.running(seed=seed), ExitStack() as stack:
+            found = stack.enter_context(features.last_input(rehearsal.module)) if featured else []
+            return *self._first_usable(rehearsal, batch, source), found
+
+    def _read(self, batch: Any, outcome: Outcome, found: Any, number: int, planned: Any) -> Reading:
+        count = _count(batch, planned)
+        reading, rows = read(outcome, number, count, errors=self.classifies), features.pooled(found, count)
+        answers, indices = reading.examples or [{}] * count, planned if isinstance(planned, list) else [None] * count
+        examples = [] if rows is None else [{"index": index} | answer for index, answer in zip(indices, answers)]
+        return replace(reading, slices=sliced(reading, self.slices, batch), features=rows, examples=examples)
+
+
+def _arrived(rehearsal: Rehearsal, batch: Any, source: Source, stage: Stage) -> Any:
+    """A copy, since transfer hooks may change the batch and it may be tried twice."""
+    if source.transferred:
+        return map_tensors(batch, lambda _, each: each.to(rehearsal.device, copy=True))
+    return rehearsal.to_device(map_tensors(batch, lambda _, each: each.clone()), stage)
+
+
+def _count(batch: Any, planned: Any) -> int:
+    return len(planned) if isinstance(planned, list) else extract_batch_size(batch)
+
+
+def _share(run: Run, source: Source, batches: int) -> tuple[int, range, int]:
+    """This rank's place among the data-parallel replicas, the batches it takes, and the idle ones it must add."""
+    layout = run.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    replica, sharded = layout["rank"], shards.is_sharded(run.module)
+    if source.indices is None:  # a stream may or may not split itself between ranks, so only one can be counted
+        if sharded:
+            raise Skip("a sharded model cannot be scored on a stream")
+        return replica, range(0 if replica else batches), 0
+    numbers = range(replica, batches, layout["num_replicas"])
+    return replica, numbers, max(run.gather(len(numbers))) - len(numbers) if sharded else 0
+
+
+def _detailed(score: Score, readings: list[Reading]) -> Score:
+    slices = defaultdict(list)
+    for reading in readings:
+        for name, parts in reading.slices.items():
+            slices[name].append(parts)
+    if all(len(each.parts) == each.count for each in readings):
+        score.slices = {name: np.concatenate(parts) for name, parts in slices.items()}
+    if tables := [each.classes for each in readings if each.classes is not None]:
+        table = np.concatenate(tables)
+        table = table[np.argsort(table[:, 0], kind="stable")]
+        present, starts = np.unique(table[:, 0], return_index=True)
+        score.classes = {f"class {int(name)}": rows for name, rows in zip(present, np.split(table[:, 1:], starts[1:]))}
+    rows = [each.features for each in readings if each.features is not None]
+    if len({each.shape[1] for each in rows}) == 1:
+        score.features = np.concatenate(rows)
+        score.examples = [example for each in readings for example in each.examples]
+    return score
+
+
+def _share_statistics(run: Run, copy: torch.nn.Module) -> None:
+    """Between steps each rank has BatchNorm statistics of its own, and a checkpoint keeps those of rank 0."""
+    buffers = [each for name, each in copy.named_buffers() if name.endswith(STATISTICS)]
+    if buffers and run.trainer.world_size > 1:
+        shared = run.gather([each.cpu() for each in buffers] if run.trainer.is_global_zero else None)[0]
+        for buffer, value in zip(buffers, shared):
+            buffer.data = value.to(buffer.device)
+
+
+@contextmanager
+def _blaming(given: bool, argument: str) -> Iterator[None]:
+    """A failure inside is the fault of that argument, if the user gave it."""
+    try:
+        yield
+    except Exception as error:
+        if not given or isinstance(error, Skip):
+            raise
+        raise UsageError(f"{argument} failed on a trial batch: {type(error).__name__}: {error}") from error

@@ -1,0 +1,21 @@
+"""The result of scoring one set."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lightning_hacks.core.intervals import Level
+
+
+@dataclass
+class Score:
+    """One set on one set of weights. Arrays of parts have a row of (total, weight) for each example or batch."""
+
+    level: Level
+    parts: np.ndarray
+    classes: dict[str, np.ndarray] = field(default_factory=dict)
+    slices: dict[str, np.ndarray] = field(default_factory=dict)
+    features: np.ndarray | None = None
+    examples: list[dict[str, Any]] = field(default_factory=list)
+    """For each row of `features`: its `index` in the data set and, for a classifier, its `label` and `predicted`."""

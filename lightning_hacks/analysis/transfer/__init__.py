@@ -1,0 +1,1 @@
+"""Forgetting and drift while fine-tuning."""

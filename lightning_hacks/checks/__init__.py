@@ -1,0 +1,1 @@
+"""The checks of `Hacks()`. Each folder has its callback, its measuring and its `rules`."""

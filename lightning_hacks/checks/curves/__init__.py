@@ -1,0 +1,1 @@
+"""The loss curves and the learning rate."""

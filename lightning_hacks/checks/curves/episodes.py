@@ -1,0 +1,67 @@
+"""The life of a finding about a lasting condition: it opens, may end, and may turn out to have been brief."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_hacks.checks.curves.rules.context import Episode
+from lightning_hacks.checks.curves.rules.summary import Curve
+from lightning_hacks.core.findings import Finding, Verdict
+from lightning_hacks.core.record import plain
+
+BRIEF = 0.15  # of the run: a condition that ended and took less than this did the run no harm
+BEYOND_NOISE = 4  # standard errors, since the level is tested at every look
+QUIET = 0.25  # of the run without a sign of a condition, before one that has no level to cross is over
+
+
+def _is_below(curve: Curve, level: float) -> bool:
+    return curve.level + BEYOND_NOISE * curve.level_error < level
+
+
+@dataclass
+class Episodes:
+    """By code: the latest finding, the span of steps in which it held, and the steps of earlier spans."""
+
+    known: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def is_open(self, code: str) -> bool:
+        return code in self.known and self.known[code]["finding"]["resolved_at"] is None
+
+    def is_loud(self, code: str) -> bool:
+        """Whether the condition is open, or lasted long enough to have done harm."""
+        return code in self.known and self.known[code]["finding"]["severity"] != "info"
+
+    def evidence(self, code: str) -> dict[str, Any]:
+        """That of the latest finding, unless it has become a note."""
+        return self.known[code]["finding"]["evidence"] if self.is_loud(code) else {}
+
+    def dismiss(self, code: str, now: int) -> Finding:
+        """End a condition that has turned out to be something else."""
+        return Finding(**self.known.pop(code)["finding"] | {"severity": "info", "resolved_at": now})
+
+    def note(self, episode: Episode, now: int) -> Finding:
+        code, since, earlier = episode.finding.code, episode.since, 0
+        if last := self.known.get(code):
+            if self.is_open(code) or since <= last["until"]:
+                since, earlier = min(since, last["since"]), last["earlier"]
+            else:
+                earlier = last["earlier"] + last["until"] - last["since"]
+        span = {"since": since, "until": now, "earlier": earlier, "ends_below": plain(episode.ends_below)}
+        self.known[code] = {"finding": plain(vars(episode.finding)), **span}
+        return episode.finding
+
+    def review(self, curve: Curve) -> list[Verdict]:
+        """End the conditions that no longer hold, and turn those that were brief beside the run into notes."""
+        verdicts: list[Verdict] = []
+        for each in self.known.values():
+            finding, before = each["finding"], dict(each["finding"])
+            if finding["resolved_at"] is None and each["until"] < curve.now:
+                ends_below = each["ends_below"]
+                is_quiet = ends_below is None and curve.share(each["until"]) > QUIET
+                if is_quiet or (ends_below is not None and _is_below(curve, ends_below)):
+                    finding["resolved_at"] = curve.now
+            length = each["earlier"] + each["until"] - each["since"]
+            if finding["resolved_at"] is not None and length < BRIEF * (curve.now - curve.start):
+                finding["severity"] = "info"
+            if finding != before:
+                verdicts.append(Finding(**finding))
+        return verdicts

@@ -1,0 +1,69 @@
+"""What the curve rules are told beside the curve, and what those on lasting conditions answer."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_hacks.core.findings import Finding
+from lightning_hacks.core.metric_names import words
+
+_OPPONENTS = frozenset({"gen", "generator", "disc", "discriminator", "critic", "adv", "adversarial", "gan", "actor"})
+_PLAYER = re.compile(r"(?<![a-z])([gd][_/-]?loss|loss[_/-]?[gd]|err[gd])(?![a-z])", re.IGNORECASE)
+_NEVER_NEGATIVE = frozenset({"mse", "rmse", "mae", "bce", "ce", "xent", "crossentropy", "huber"})
+
+
+class Chance(NamedTuple):
+    """A loss that a model can reach while ignoring its input."""
+
+    value: float
+    error: float
+    meaning: str
+
+
+@dataclass
+class Context:
+    """What is known of a training loss and its run."""
+
+    name: str = "loss"
+    total_steps: int | None = None
+    """The step at which the run is planned to end."""
+    chance: float | None = None
+    """The chance level to draw."""
+    chances: list[Chance] = field(default_factory=list)
+    """The chance levels to test for."""
+    non_negative: bool = False
+    adversarial: bool = False
+    """Whether the loss has an opponent, as in a GAN, and so is not expected to fall."""
+    epoch_points: int | None = None
+    """How many points make an epoch, if each epoch has the same batches in the same order."""
+    stepped_per_epoch: bool = False
+    """Whether the schedulers are known to be stepped once per epoch."""
+    per_epoch: bool = False
+    """Whether each point stands for a whole epoch, so that a few of them make a run."""
+    has_ended: bool = False
+    """Whether this is the last look, so that there is no more to wait for."""
+
+    def set_chance(self, chance: float) -> None:
+        """A loss with a chance level is a cross-entropy or a distance, so it cannot be negative either."""
+        classes = round(math.exp(min(chance, 20)))
+        is_ln_k = 2 <= classes <= 10**6 and abs(math.log(classes) - chance) < min(0.004, 0.1 / classes)
+        meaning = f"chance for {classes} classes" if is_ln_k else "what a model scores by ignoring its input"
+        self.chance, self.chances, self.non_negative = chance, [Chance(chance, 0.0, meaning)], True
+
+
+class Episode(NamedTuple):
+    """A condition that has held from the step `since`, and is over once the loss is below `ends_below`."""
+
+    finding: Finding
+    since: int
+    ends_below: float = math.inf
+
+
+def sounds_adversarial(name: str) -> bool:
+    return bool(_PLAYER.search(name)) or not _OPPONENTS.isdisjoint(words(name))
+
+
+def sounds_non_negative(name: str) -> bool:
+    found = set(words(name))
+    return bool(found & _NEVER_NEGATIVE) and not found & {"log", "neg", "negative", "db", "diff", "delta"}

@@ -1,0 +1,158 @@
+"""A loss that goes up and down by more than its batches account for."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_hacks.checks.curves.rules import stats
+from lightning_hacks.checks.curves.rules.context import Context, Episode
+from lightning_hacks.checks.curves.rules.summary import LR, STEP, VALUE, ZOOM, Curve
+from lightning_hacks.core.findings import Rule
+
+OSCILLATION = Rule(
+    code="oscillation",
+    severity="warning",
+    detects="A training loss that zigzags from step to step, or rises and falls in slow waves or repeated swings.",
+    why="The optimizer overshoots, or two players chase each other, so the weights circle instead of settling.",
+    fix="Lower the learning rate. For slow waves, lower the momentum too, and shuffle the data. In a GAN, set Adam's "
+    "beta1 to 0.5 or less, and regularise the discriminator.",
+    caveat="Tasks or data sets that take turns give the same picture, as does a cyclic schedule that was not logged.",
+    explains=("plateau", "loss-spike"),
+)
+
+MIN_POINTS = 48  # with fewer, white noise passes the tests below more than once in 10,000 looks
+WINDOW = 384  # points of one scale that are examined
+ZIGZAG, ZIGZAG_ERRORS = -0.5, 5  # correlation of neighbours, and its standard errors from white noise
+FEW_WAVES_SHARE = 0.7  # smoothed noise puts half of its variance in a few slow cycles by accident, as do few points
+FEW_POINTS = 80  # batch noise in a real run reached WAVE_SHARE in 52 points
+WAVE_SHARE = 0.5  # of the variance around the trend that one frequency must hold
+MIN_CYCLES = 4  # a wandering curve often shows two or three
+MIN_AMPLITUDE = 0.1  # of the level, from trough to crest
+SWING = 0.35  # the least rise of an irregular swing, as a logarithm: about 40%
+BEYOND_NOISE = 6  # standard deviations: the whole range of a few hundred normal values
+MIN_UNDONE = 0.05  # of the whole fall, so that wobbles around nothing do not count
+REPEATS = 0.6  # correlation of a jagged curve with itself an epoch later that marks a fixed order of batches
+SMOOTH = 0.5  # correlation of successive changes: -0.5 for a pattern of batches, 0 for a sawtooth, near 1 for a wave
+
+
+class Motion(NamedTuple):
+    kind: str
+    period: float
+    """In points of the scale."""
+
+
+def oscillation(curve: Curve, context: Context, scale: int) -> Episode | None:
+    """Examine one of the curve's tails, less the steep start of the run."""
+    tail = curve.tails[scale]
+    tail = tail[:, -min(WINDOW, curve.count // ZOOM**scale * 15 // 16) or None :]
+    if tail.shape[1] < MIN_POINTS:
+        return None
+    values = curve.relative(tail[VALUE])
+    rest = stats.detrended(values)
+    if (power := rest @ rest) < len(rest) * MIN_AMPLITUDE**2 / 8:
+        return None
+    noise = stats.roughness(curve.relative(curve.tails[0][VALUE, -WINDOW:])) / math.sqrt(ZOOM**scale)
+    if scale == 0 and len(zigzag := _zigzag(values, rest)):
+        motion: Motion | None = Motion("zigzags", 2)
+        tail, rest = tail[:, -len(zigzag) :], zigzag
+    elif (scale and power < 4 * len(rest) * noise**2) or _is_cyclic(tail[LR]):
+        return None  # averaging a pattern of batches leaves a slow beat, no larger than averaged noise
+    else:
+        motion = _wave(rest) or _swings(values, noise)
+    if motion is None or _is_batch_order(context, scale, rest, motion):
+        return None
+    return _describe(curve, context, tail, motion)
+
+
+def _zigzag(values: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """The detrended window if it zigzags, or else its later half, since a larger transient can drown the whole."""
+    for part in (rest, stats.detrended(values[-max(MIN_POINTS, len(values) // 2) :])):
+        power, least = part @ part, min(ZIGZAG, -ZIGZAG_ERRORS / math.sqrt(len(part)))
+        is_zigzag = power >= len(part) * MIN_AMPLITUDE**2 / 8 and part[1:] @ part[:-1] < least * power
+        if is_zigzag and not _outruns(values[-len(part) :], part):
+            return part
+    return rest[:0]
+
+
+def _outruns(values: np.ndarray, rest: np.ndarray) -> bool:
+    """Whether the loss fell by more than a small zigzag is high, as when two tasks take turns and both are learned."""
+    half = len(values) // 4 * 2
+    fall = 2 * (values[:half].mean() - values[-half:].mean())
+    return bool(min(fall, SWING) > 2 * np.abs(rest).mean())
+
+
+def _wave(rest: np.ndarray) -> Motion | None:
+    power = np.abs(np.fft.rfft(rest)) ** 2
+    cycles = int(power.argmax())
+    near = power[cycles - 1 : cycles + 2]
+    share = WAVE_SHARE if cycles > MIN_CYCLES + 1 and len(rest) >= FEW_POINTS else FEW_WAVES_SHARE
+    if cycles < MIN_CYCLES or cycles > len(rest) / 2.9 or near.sum() < share * power.sum():
+        return None
+    # A step or a kink puts its power at the lowest frequencies, and all of it in one part of the window.
+    thirds = (rest[: len(rest) // 3 * 3].reshape(3, -1) ** 2).sum(1)
+    if thirds.min() < 0.02 * thirds.max():
+        return None
+    return Motion("moves in waves", len(rest) / (near @ np.arange(cycles - 1, cycles + 2) / near.sum()))
+
+
+def _swings(values: np.ndarray, noise: float) -> Motion | None:
+    """Three or more rises that are undone again. The third may be half as high, as in a ringing that dies down."""
+    least = max(SWING / 2, BEYOND_NOISE * noise)
+    steadied = np.sort([values[:-2], values[1:-1], values[2:]], axis=0)[1]
+    if (steadied - np.minimum.accumulate(steadied)).max() < max(SWING, least):
+        return None
+    crests, rises, trough, extreme, sign = [], [], 0.0, math.inf, -1
+    for at, value in enumerate(steadied.tolist()):
+        if sign * (value - extreme) > 0:
+            extreme = value
+        elif sign * (extreme - value) > least:
+            if sign > 0:
+                crests.append(at)
+                rises.append(extreme - trough)
+            trough, extreme, sign = extreme, value, -sign
+    if len(crests) < 3 or sorted(rises)[-2] < SWING:
+        return None
+    return Motion("swings", (crests[-1] - crests[0]) / (len(crests) - 1))
+
+
+def _is_cyclic(rates: np.ndarray) -> bool:
+    moves = np.sign(rates[1:] - rates[:-1])
+    moves = moves[np.abs(moves) == 1]
+    return int(np.count_nonzero(moves[1:] != moves[:-1])) >= MIN_CYCLES
+
+
+def _is_batch_order(context: Context, scale: int, rest: np.ndarray, motion: Motion) -> bool:
+    """Whether batches that come in a fixed order account for the motion."""
+    if (epoch := context.epoch_points or 0) > 1:
+        per_epoch = epoch / (motion.period * ZOOM**scale)
+        if abs(per_epoch - 1) < 0.1 or (per_epoch > 1 and epoch <= ZOOM):
+            return True
+    changes = np.diff(rest)
+    if changes[1:] @ changes[:-1] > SMOOTH * (changes @ changes):
+        return False
+    power = np.abs(np.fft.rfft(changes - changes.mean(), 2 * len(changes))) ** 2
+    top = int(power.argmax())
+    power[max(0, top - 6) : top + 7], whole = 0, power.sum()
+    echo = np.fft.irfft(power)[: len(changes) // 3]
+    return power.sum() > 0.1 * whole and echo[3:].max() > REPEATS * echo[0]
+
+
+def _describe(curve: Curve, context: Context, tail: np.ndarray, motion: Motion) -> Episode | None:
+    values, steps = tail[VALUE], tail[STEP]
+    rest = stats.detrended(values)
+    amplitude, level = stats.quantile(rest, 0.97) - stats.quantile(rest, 0.03), stats.median(values)
+    if amplitude < MIN_UNDONE * (curve.first - level):
+        return None
+    period = motion.period * (steps[-1] - steps[0]) / (len(steps) - 1)
+    finding = OSCILLATION.finding(
+        f"{context.name} {motion.kind} with a period of about {period:,.0f} steps, by {amplitude:.3g} from trough to "
+        f"crest around a level of {level:.3g}.",
+        subject=context.name,
+        step=curve.now,
+        since=int(steps[0]),
+        period=period,
+        amplitude=amplitude,
+        level=level,
+    )
+    return Episode(finding, int(steps[0]))

@@ -1,0 +1,233 @@
+"""A loss that has stopped falling, never began to, or had nowhere to fall."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lightning_hacks.checks.curves.rules import stats
+from lightning_hacks.checks.curves.rules.context import Chance, Context, Episode
+from lightning_hacks.checks.curves.rules.schedule import was_restarted
+from lightning_hacks.checks.curves.rules.summary import FIRST, LAST, LOW, MEAN, RATE, Curve
+from lightning_hacks.core.findings import Finding, Rule
+
+AT_CHANCE = Rule(
+    code="at-chance",
+    severity="warning",
+    detects="A training loss that sits at what a model scores by ignoring its input: ln K for K classes, the entropy "
+    "of the labels, or the variance of a regression target.",
+    why="The model has learned nothing from its input, so no signal reaches the output or no gradient comes back.",
+    fix="Run overfit_check on one batch. If that fails, look at the wiring and the learning rate. If it passes, check "
+    "that each label belongs to its input.",
+    caveat="Some tasks sit at chance for long before they take off, and in some the signal is below 2% of the loss.",
+    explains=("plateau", "avoidable-bias"),
+)
+
+PLATEAU = Rule(
+    code="plateau",
+    severity="warning",
+    detects="A training loss that has been flat for at least half of the run so far, outside warm-up and the end of a "
+    "decaying schedule, while validation does not improve either.",
+    why="The steps spent flat cost compute and buy nothing.",
+    fix="Lower the learning rate. If the loss does not follow, stop here, or remove what limits it: model size, "
+    "regularisation, a bounded output.",
+    caveat="A loss with a large constant part or much batch noise can look flat while the model still improves.",
+)
+
+TOO_EASY = Rule(
+    code="too-easy",
+    severity="info",
+    detects="A training loss that drops to a hundredth of its start at once and stays there.",
+    why="The rest of the run has nothing to learn from, and a task this easy often gives its answer away.",
+    fix="Make the data harder: more varied samples, stronger augmentation, harder negatives. Check for a leaked label.",
+    caveat="A very high first loss, as from unscaled targets, makes an ordinary start look like this.",
+)
+
+FIXES = {
+    "converged": "Stop earlier, or add EarlyStopping.",
+    "stalled": "Try a learning rate ten times higher, and one ten times lower. If neither moves the loss, run "
+    "overfit_check on one batch, and look for frozen weights or a bounded output.",
+}
+
+MIN_POINTS = 32  # fewer cannot tell a slope from noise
+FEW_EPOCHS = 10  # the same for the means of whole epochs, once the run has ended
+MIN_CHECKS = 5  # validations that show a slope
+MIN_STRETCH = 8  # points from which a slope's own error can be told
+FLAT = 0.0175  # of the level per doubling of the run; real runs end flat at up to 1.4%, and healthy at 2.2% or more
+SURE = 1.5  # standard errors by which the gain must stay under FLAT
+BLURRED = 0.0175  # the largest standard error of the gain with which the training loss alone may be called flat
+BLURRED_AT_END = 0.03  # the same for the last look, which is taken once and so can afford more doubt
+ELBOW = 3  # how much faster the curve fell just before a short flat stretch, for that to stand out from noise
+SIGNIFICANT = 3  # standard errors: a one-sided false-alarm rate near 0.5% with a dozen groups
+STEADY = 0.08  # a gain that is this share of the whole fall is progress, however small beside the level
+CREEP = 0.008  # of the level: until the run ends, a sure gain of this much may be the slow middle of a healthy one
+PLANNED_SHARE = 0.15  # of the planned run that must be flat before it counts as waste
+SLOW_START = 100  # steps that a healthy model may take to get going, up to half of the planned run
+UNPLANNED, UNPLANNED_START = 64, 512  # points to wait in a run of unknown length, if it has fallen and if not
+LONG = 5000  # steps that are waste in any plan, such as a max_epochs that is never meant to be reached
+NEAR_CHANCE = 0.02  # of chance; a loss this far below has begun to learn
+ROUGH = 0.25  # the largest relative error of an estimated chance level that is still of use
+ROUND_CHANCES = [Chance(math.log(k), 0.0, f"chance for {k} classes") for k in (2, 10, 100, 1000)]  # the usual counts
+NEAR_LN_K = 0.005  # of ln K: under a 2% chance of a match by accident, for a level anywhere from 0.1 to 10
+STALLED, CONVERGED = 0.75, 0.1  # shares of the first loss that are left; between them the curve cannot tell
+NOTHING = 0.01  # of the first loss
+OPENING = 0.25  # of the run so far
+AT_ONCE = 100  # steps, or 2% of the planned run if that is more
+DECAYED, WARMED = 0.5, 0.8  # shares of the highest learning rate so far
+
+
+def plateau(curve: Curve, context: Context, val: Curve | None = None) -> Episode | None:
+    """`val` is the validation curve, turned so that lower is better."""
+    if not (found := _flat_stretch(curve, context, val)) or vanished_at(curve, context) is not None:
+        return None
+    since, fit = found
+    share, fall = curve.share(since), curve.first - fit.level
+    state, reading = _reading(curve, context, fit, since)
+    finding = PLATEAU.finding(
+        f"{context.name} has been flat at {fit.level:.4g} since step {since}, which is {share:.0%} of the run so far. "
+        + reading,
+        subject=context.name,
+        step=curve.now,
+        fix=FIXES.get(state or ""),
+        since=since,
+        level=fit.level,
+        flat_share=share,
+        fall=fall,
+        state=state,
+    )
+    drop = min(2 * FLAT * curve.unit(fit.level), abs(fall) / 4)
+    return Episode(finding, since, fit.level - drop)
+
+
+def at_chance(curve: Curve, context: Context) -> Episode | None:
+    """With no chance level given, ln K for a round K is recognised, on a much closer match."""
+    begin, rough = curve.bins.shape[1] // 8, curve.level
+    levels, near = (context.chances, NEAR_CHANCE) if context.chance else (ROUND_CHANCES, NEAR_LN_K)
+    levels = [each for each in levels if abs(rough - each.value) < each.value / 2 and each.error < ROUGH * each.value]
+    if not levels or not _counts(curve, context, begin):
+        return None
+    fit, late = _fit(curve, begin), _fit(curve, 4 * begin)
+    is_falling = any(each.gain > max(FLAT * each.level, SIGNIFICANT * each.error) for each in (fit, late))
+    if is_falling or fit.error > 3 * near * fit.level:
+        return None
+    for chance, error, meaning in levels:
+        slack = near * chance + (2 * math.hypot(error, late.error / 2) if context.chance else 0)
+        is_leaving = fit.gain > SIGNIFICANT * fit.error and late.level < (1 - NEAR_LN_K) * chance - 2 * error
+        if not is_leaving and -slack < late.level - chance < (2 if context.chance else 1) * slack:
+            since, about = _onset(curve, begin, fit), "about " * (error > 0.01 * chance)
+            message = f"{context.name} has sat at {late.level:#.3g} since step {since}, "
+            message += f"and {about}{chance:#.3g} is {meaning}."
+            evidence: dict[str, Any] = {"since": since, "level": late.level, "chance": chance}
+            finding = AT_CHANCE.finding(message, subject=context.name, step=curve.now, **evidence)
+            return Episode(finding, since, late.level - 2 * NEAR_CHANCE * chance)
+    return None
+
+
+def too_easy(curve: Curve, context: Context) -> Finding | None:
+    step = vanished_at(curve, context)
+    if step is None or curve.share(step) < 1 - OPENING:
+        return None
+    message = f"{context.name} fell from {curve.first:.3g} to under {NOTHING:.0%} of that by step {step}."
+    return TOO_EASY.finding(message, subject=context.name, step=curve.now, first=curve.first, reached_at=step)
+
+
+def vanished_at(curve: Curve, context: Context) -> int | None:
+    """The step at which the loss reached nothing, if that was at once and it is still there."""
+    nothing = NOTHING * min(curve.first, context.chance or math.inf)
+    if curve.count < MIN_POINTS or nothing <= 0 or curve.level > nothing or curve.bins[LOW].min() < 0:
+        return None
+    step = int(curve.bins[FIRST, (curve.bins[MEAN] <= nothing).argmax()])
+    return step if step <= max(AT_ONCE, 0.02 * (context.total_steps or 0)) else None
+
+
+def _flat_stretch(curve: Curve, context: Context, val: Curve | None) -> tuple[int, stats.Slope] | None:
+    """The longest of the last 7/8, 3/4 and 1/2 of the run that is flat. Noise needs the longer ones."""
+    ages = curve.bins[LAST] - curve.start
+    eighth, quarter, half = ages.searchsorted([ages[-1] / 8, ages[-1] / 4, ages[-1] / 2])
+    if curve.count < _fewest(context) or len(ages) - half < min(stats.GROUPS, curve.count // 3):
+        return None
+    late = _fit(curve, half)
+    if late.gain - 2 * late.error > FLAT * curve.unit(late.level):
+        return None
+    # The loss rises after each restart of a schedule, so only a stretch of several cycles says anything.
+    for begin in (eighth,) if was_restarted(curve.bins[RATE]) else (eighth, quarter, half):
+        if not _counts(curve, context, begin):
+            continue
+        fit, held_out = _fit(curve, begin), _held_out_gain(val, curve.bins[FIRST, begin], context)
+        unit = curve.unit(fit.level)
+        worthwhile = min(STEADY * abs(curve.first - fit.level), math.inf if context.has_ended else CREEP * unit)
+        is_steady = fit.gain > max(SIGNIFICANT * fit.error, worthwhile)
+        is_rising = -fit.gain - 2 * fit.error > 4 * FLAT * unit
+        if is_steady or is_rising or held_out > FLAT or fit.gain > max(FLAT * unit, SURE * fit.error):
+            continue
+        # No gain shows. In much noise that happens by luck at one look or another, so only validation can bear it out.
+        is_sure = fit.gain + SURE * fit.error <= FLAT * unit
+        is_elbow = begin == half and _fit(curve, quarter).gain > ELBOW * (FLAT * unit + fit.error)
+        blurred = BLURRED_AT_END if context.has_ended else BLURRED
+        if held_out < FLAT or (fit.error <= blurred * unit and (is_sure or begin == eighth or is_elbow)):
+            return _onset(curve, begin, fit), fit
+    return None
+
+
+def _held_out_gain(val: Curve | None, since: float, context: Context) -> float:
+    """Validation's gain per doubling as a share of its level, or NaN if it is too short or too noisy to tell."""
+    if val is None or val.count < MIN_CHECKS:
+        return math.nan
+    if not context.has_ended:  # there is time to wait, so reach back rather than judge without validation
+        since = min(since, val.bins[LAST, -MIN_CHECKS])
+    if (bins := val.bins[:, val.bins[LAST] >= since]).shape[1] < MIN_CHECKS:
+        return math.nan
+    fit = stats.slope(bins[LAST] + 1, bins[MEAN])
+    is_plain = fit.error < FLAT / 2 * abs(fit.level) or fit.gain > SIGNIFICANT * fit.error
+    return fit.gain / abs(fit.level) if is_plain and fit.level else math.nan
+
+
+def _counts(curve: Curve, context: Context, begin: int) -> bool:
+    """Whether the stretch from this bin on is long enough, and run at a rate high enough, for progress to be due."""
+    if curve.count < _fewest(context) or curve.bins.shape[1] - begin < MIN_STRETCH:
+        return False
+    if not _is_long(curve, context, curve.now - curve.bins[FIRST, begin]):
+        return False
+    rates = curve.bins[RATE]
+    peak, third = np.fmax.reduce(rates), (len(rates) - begin) // 3 + 1
+    is_warming = np.fmax.reduce(rates[: begin + third]) < WARMED * peak
+    is_spent = np.fmax.reduce(rates[-2 * third :]) < DECAYED * peak
+    return not (is_warming or is_spent)
+
+
+def _fewest(context: Context) -> int:
+    return FEW_EPOCHS if context.per_epoch and context.has_ended else MIN_POINTS
+
+
+def _is_long(curve: Curve, context: Context, length: float) -> bool:
+    planned = curve.now - curve.start if context.has_ended else context.total_steps
+    if planned:
+        slow_start = min(SLOW_START, planned * (0.3 if context.has_ended else 0.5))
+        return length >= min(max(PLANNED_SHARE * planned, slow_start), LONG)
+    has_fallen = curve.first - curve.level > (1 - STALLED) * abs(curve.first)
+    return curve.count >= (UNPLANNED if has_fallen else UNPLANNED_START)
+
+
+def _fit(curve: Curve, begin: int) -> stats.Slope:
+    return stats.slope(curve.bins[LAST, begin:] - curve.start + 1, curve.bins[MEAN, begin:])
+
+
+def _onset(curve: Curve, begin: int, fit: stats.Slope) -> int:
+    """The step from which the loss has been at its level: the stretch that was tested, taken back while it fits."""
+    means = curve.bins[MEAN]
+    above = means[:begin] - fit.level - 2 * FLAT * curve.unit(fit.level)
+    cap = 2 * stats.noise(means[begin:]) + FLAT * abs(curve.first)  # so that one spike does not end the stretch
+    excess = np.append(np.minimum(above, cap)[::-1].cumsum()[::-1], 0)
+    return int(curve.bins[FIRST, excess.argmin()])
+
+
+def _reading(curve: Curve, context: Context, fit: stats.Slope, since: int) -> tuple[str | None, str]:
+    """Stalled or converged, where the distance from the start or a cut in the learning rate tells."""
+    start, rates = min(curve.first, context.chance or math.inf), curve.bins[RATE, curve.bins[FIRST] >= since]
+    if start > 0 and fit.level > STALLED * start:
+        return "stalled", "It has stalled, having learned next to nothing."
+    if start > 0 and 0 <= fit.level < CONVERGED * start:
+        return "converged", f"It has converged, at {fit.level / start:.1%} of the {start:.3g} it began with."
+    if rates[-len(rates) // 4] <= DECAYED * rates[0]:
+        return "converged", "It has converged: a lower learning rate did not move it."
+    return None, f"It began at {curve.first:.3g}; the curve alone cannot tell a stall from the floor of the task."

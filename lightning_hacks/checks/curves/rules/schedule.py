@@ -1,0 +1,94 @@
+"""A learning-rate scheduler that is stepped at the wrong interval."""
+
+import numpy as np
+
+from lightning_hacks.checks.curves.rules.context import Context
+from lightning_hacks.checks.curves.rules.summary import FIRST, RATE, Curve
+from lightning_hacks.core.findings import Finding, Rule
+from lightning_hacks.core.symptoms import STALLED
+
+SCHEDULE = Rule(
+    code="schedule",
+    severity="warning",
+    detects="A scheduler stepped at the wrong interval: a rate that dies early in the run, a warm-up that does not "
+    "end, or a schedule whose length is counted in the other unit.",
+    why="Most of the run is spent at a rate that nobody chose, often too small to learn with.",
+    fix="Set 'interval' in the lr_scheduler dict of configure_optimizers to the unit that the schedule counts in: "
+    "'step' or 'epoch' (the default).",
+    caveat="A learning-rate range test rises throughout on purpose, and ReduceLROnPlateau may go down to nothing.",
+    explains=(*STALLED, "divergence"),
+)
+
+PER_STEP = "If the schedule counts epochs, set 'interval': 'epoch' in the lr_scheduler dict of configure_optimizers."
+PER_EPOCH = "If the schedule counts steps, set 'interval': 'step' in the lr_scheduler dict of configure_optimizers."
+
+MIN_POINTS = 16
+DEAD = 0.01  # of the highest rate; step decays end here, but only after half of the run or more
+EARLY = 0.2  # of the run: the latest that a dead rate is blamed on the interval
+LATE, PEAKED = 0.6, 0.55  # of the planned run: when to judge, and the latest peak; one cycle peaks by half-way
+GROWTH = 1.2  # of the rate over the last half of the run so far
+RESTART = 1.5  # a rise in the rate by this factor accounts for a rise in the loss
+MISFIT = 3  # times too long or short for its interval that a schedule must be, beyond ending a run early
+
+
+def schedule(curve: Curve, context: Context) -> Finding | None:
+    rates = curve.bins[RATE]
+    known = ~np.isnan(rates)
+    if known.sum() < MIN_POINTS or np.ptp(rates[known]) == 0:
+        return None
+    rates, steps = rates[known], curve.bins[FIRST, known]
+    return _dead(curve, context, rates, steps) or _still_warming(curve, context, rates, steps)
+
+
+def _dead(curve: Curve, context: Context, rates: np.ndarray, steps: np.ndarray) -> Finding | None:
+    alive = np.flatnonzero(rates > DEAD * 1.01 * rates.max())
+    if context.stepped_per_epoch or not len(alive) or alive[-1] + 1 == len(rates):
+        return None
+    since, planned = int(steps[alive[-1] + 1]), context.total_steps
+    if curve.share(since) < (0.5 if planned else 1 - EARLY) or (planned and since > EARLY * planned):
+        return None
+    of_run = f" of {planned}" if planned else ""
+    message = (
+        f"The learning rate fell from {rates.max():.3g} to {DEAD:.0%} of that by step {since}{of_run}, and is now "
+        f"{rates[-1]:.3g}. It decays too fast to learn with."
+    )
+    return SCHEDULE.finding(message, subject="lr", step=curve.now, fix=PER_STEP, since=since, peak=rates.max())
+
+
+def _still_warming(curve: Curve, context: Context, rates: np.ndarray, steps: np.ndarray) -> Finding | None:
+    """Only the plan tells an endless warm-up from a long one, and only a staircase points at the interval."""
+    planned, half = context.total_steps, len(rates) // 2
+    if not planned or curve.now < LATE * planned or (rates[1:] < rates[:-1] * (1 - 1e-9)).any():
+        return None
+    if rates[-1] < GROWTH * rates[half] or steps[rates.argmax()] < PEAKED * planned:
+        return None
+    is_stairs = (rates[1:] == rates[:-1]).any() or not np.allclose(
+        np.diff(rates), np.diff(rates).mean(), rtol=0.6, atol=0
+    )
+    message = (
+        f"The learning rate is still rising at step {curve.now} of {planned}, from {rates[0]:.3g} to {rates[-1]:.3g}. "
+        "The warm-up takes up most of the run."
+    )
+    fix = PER_EPOCH if is_stairs else "End the warm-up within the first tenth of the run, and cap its factor at 1."
+    return SCHEDULE.finding(message, subject="lr", step=curve.now, fix=fix, rate=rates[-1])
+
+
+def was_restarted(rates: np.ndarray) -> bool:
+    """Whether the rate fell and then rose again."""
+    fallen = np.flatnonzero(rates * RESTART < np.fmax.accumulate(rates))
+    since = rates[fallen[0] :] if len(fallen) else rates[:0]
+    return bool((since > RESTART * np.fmin.accumulate(since)).any())
+
+
+def misfit(scheduler: str, length: int, interval: str, steps: int, epochs: int) -> Finding | None:
+    """Judge a scheduler that states its `length`, before the run: `steps` and `epochs` are what is planned."""
+    if steps < MISFIT**2 * epochs:
+        return None
+    if interval == "epoch" and length > MISFIT * epochs and steps / MISFIT <= length <= steps * MISFIT:
+        outcome, fix = f"it gets {epochs / length:.1%} of the way in {epochs} epochs", PER_EPOCH
+    elif interval == "step" and epochs / 2 <= length <= epochs and epochs > 1:
+        outcome, fix = f"it is through after {length} of {steps} steps", PER_STEP
+    else:
+        return None
+    message = f"{scheduler} is {length} long and is stepped once per {interval}, so {outcome}."
+    return SCHEDULE.finding(message, subject="lr", step=0, fix=fix, length=length, interval=interval)

@@ -1,0 +1,130 @@
+"""A loss that jumps and comes back."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_hacks.checks.curves.rules import stats
+from lightning_hacks.checks.curves.rules.schedule import RESTART
+from lightning_hacks.checks.curves.rules.summary import (
+    HIGH,
+    LAST,
+    LOW,
+    LR,
+    MEAN,
+    STEP,
+    TAIL,
+    VALUE,
+    Curve,
+    batch_of,
+    place,
+)
+from lightning_hacks.core.findings import Finding, Rule
+
+LOSS_SPIKE = Rule(
+    code="loss-spike",
+    severity="warning",
+    detects="A jump in the training loss, far beyond the worst of its usual batch noise, from which it comes back.",
+    why="A corrupt batch or an unstable update throws the weights off, and the next one may not be survived.",
+    fix="Look at the batch of that step for corrupt samples. If it is sound, clip gradients, or lower the learning "
+    "rate or Adam's beta2.",
+    caveat="One rare, hard and valid batch looks the same. "
+    "So can the restart of a logged running mean. Spikes among the first 16 points are not seen.",
+)
+
+GROUP = 8  # points whose median is the baseline for the next ones
+MIN_POINTS = 4 * GROUP
+RECOVERY = 32  # points within which a spike is halfway back; a slower one shows at the next scale
+MIN_JUMP = 0.08  # of the level
+MIN_UNDONE = 0.01  # of the whole fall, so that jitter around nothing is no spike
+
+# Jumps are ratios, set against excursions: how far the highest point of a group is from its median.
+SPIKE = 9  # median excursions; the worst batch noise in real healthy runs reaches about 7
+RECORD, LINGERING_RECORD = 2.5, 1.5  # times the largest excursions so far; batch noise does not outlast its batch
+MODEST, LONG_RECORD = math.log(1.3), 256  # a one-point jump under 30% needs this many points to be judged against
+# A jump that is all of these times the level, the first loss and the median excursion counts even if it is frequent.
+HUGE_JUMP, HUGE_PEAK, HUGE_SPIKE = math.log(20), 5, 5
+ALIKE, COMMON = 0.5, 8  # share of a jump, and recent groups that hold one so large; mixup shows its range only late
+NEVER_NOISE = math.log(3)  # a jump that is not taken back however often it comes
+
+
+def spikes(curve: Curve, name: str, scale: int, after: float) -> list[Finding]:
+    """The spikes in one of the curve's tails that came later than the last one, at the step `after`."""
+    tail = curve.tails[scale]
+    tail = tail[:, tail.shape[1] % GROUP :]
+    if tail.shape[1] < MIN_POINTS:
+        return []
+    values, scaled = tail[VALUE], curve.relative(tail[VALUE])
+    groups = np.sort(scaled.reshape(-1, GROUP))
+    middles = groups[:, GROUP // 2]
+    jumps, typical, found = groups[2:, -1] - middles[1:-1], stats.median(groups[:, -1] - middles), []
+    for group in (np.flatnonzero(jumps > max(MIN_JUMP, HUGE_SPIKE * typical)) + 2).tolist():
+        begin, jump = group * GROUP, jumps[group - 2]
+        at = begin + int(values[begin : begin + GROUP].argmax())
+        base, peak = stats.median(values[begin - GROUP : begin]), values[at]
+        is_back = values[at : at + RECOVERY].min() < (base + peak) / 2
+        is_restart = tail[LR, at] > RESTART * tail[LR, begin - 2 * GROUP : at].min()
+        if tail[STEP, at] <= after or is_restart or not is_back or peak - base < MIN_UNDONE * (curve.first - base):
+            continue
+        lingers = np.count_nonzero(scaled[at - 2 : at + 3] - middles[group - 1] > max(2 * typical, jump / 4)) >= 3
+        record = 0 if after > -math.inf else _record(curve, groups[: group - lingers], tail[STEP, begin - GROUP])
+        least = _least_spike(curve, groups, typical, record, bool(lingers))
+        is_huge = jump > HUGE_JUMP and peak > HUGE_PEAK * curve.first
+        is_rare = jump > least and (lingers or jump > MODEST or at >= LONG_RECORD)
+        if is_huge or (is_rare and not is_commonplace(curve, base, peak)):
+            found.append(_spike(name, tail[:, at], base, is_exact=scale == 0))
+            after = tail[STEP, min(at + 2 * GROUP, len(values) - 1)]
+    return found
+
+
+def _least_spike(curve: Curve, groups: np.ndarray, typical: float, record: float, lingers: bool) -> float:
+    lately, overall = _frequent(groups[:, [0, GROUP // 2, -1]].T), _frequent(_spans(curve, math.inf))
+    factor = LINGERING_RECORD if lingers else RECORD
+    return max(SPIKE * typical, factor * max(record, lately), LINGERING_RECORD * overall)
+
+
+def _frequent(spans: np.ndarray) -> float:
+    """The fourth largest excursion either way: what comes so often is noise."""
+    return np.sort(np.diff(spans, axis=0).max(0))[-4]
+
+
+def _record(curve: Curve, groups: np.ndarray, before: float) -> float:
+    """The largest excursion up to the step `before`, in `groups` or in the whole run."""
+    _, middle, high = _spans(curve, before)
+    lately = (groups[:, -1] - groups[:, GROUP // 2])[len(groups) // 8 :]
+    return max((high - middle).max(initial=0), lately.max())
+
+
+def _spans(curve: Curve, before: float) -> np.ndarray:
+    """The low, mean and high of each bin, leaving out the steep start of the run."""
+    bins = curve.bins
+    return curve.relative(bins[[LOW, MEAN, HIGH], bins.shape[1] // 16 : bins[LAST].searchsorted(before)])
+
+
+def _spike(name: str, point: np.ndarray, base: float, is_exact: bool) -> Finding:
+    step, peak = int(point[STEP]), point[VALUE]
+    batch, where = (batch_of(point), f"at {place(point)}") if is_exact else (None, f"around step {step}")
+    message = f"{name} jumped from {base:.4g} to {peak:.4g} {where}, and came back."
+    return LOSS_SPIKE.finding(message, subject=name, step=step, batch=batch, peak=peak, baseline=base)
+
+
+def is_commonplace(curve: Curve, base: float, peak: float) -> bool:
+    """Whether the run has lately had so many jumps of this size, as a ratio and as a difference, that it was noise."""
+    values = curve.tails[0][VALUE, -TAIL:]
+    pairs = np.sort(values[len(values) % GROUP :].reshape(-1, GROUP))[:, [GROUP // 2 - 1, -1]]
+    jump = np.array([[base, peak]])
+    (ratio,) = np.diff(curve.relative(jump))
+    alike = (np.diff(pairs) > ALIKE * (peak - base)) & (np.diff(curve.relative(pairs)) > ALIKE * ratio)
+    return bool(ratio < NEVER_NOISE and np.count_nonzero(alike) >= COMMON)
+
+
+def as_noise(finding: Finding, now: int) -> Finding:
+    message = finding.message + " Such jumps have since proved to be this run's batch noise."
+    return replace(finding, message=message, severity="info", resolved_at=now)
+
+
+def recurring(first: Finding, count: int, latest: list[int]) -> Finding:
+    """The finding of the first spike, with word of those after it."""
+    more = f" It has spiked {count} times in all, last at step {latest[-1]}." if count > 1 else ""
+    return replace(first, message=first.message + more, evidence=first.evidence | {"count": count, "steps": latest})

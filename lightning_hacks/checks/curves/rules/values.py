@@ -1,0 +1,78 @@
+"""Values that a loss must never take."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_hacks.checks.curves.rules.summary import STEP, VALUE, batch_of, place
+from lightning_hacks.core.findings import Finding, Rule
+from lightning_hacks.core.symptoms import STALLED
+
+NON_FINITE = Rule(
+    code="non-finite",
+    severity="error",
+    detects="A training or validation loss that is NaN or infinite.",
+    why="One NaN gradient makes every weight that it reaches NaN, and nothing is learned afterwards.",
+    fix="Go back to a checkpoint from before that step. If the loss rose first, lower the learning rate or clip "
+    "gradients. If not, look for a log, square root or division at zero, and for a batch with no valid target.",
+    caveat="A gradient scaler or BadStepGuard may skip the step, and the weights then survive.",
+    explains=("divergence", "loss-spike", "oscillation", *STALLED),
+)
+
+NEGATIVE_LOSS = Rule(
+    code="negative-loss",
+    severity="error",
+    detects="A value below zero from a loss that cannot be negative, such as cross-entropy or squared error.",
+    why="The loss is given something outside its domain, so the optimizer chases minus infinity instead of the task.",
+    fix="Keep binary targets in [0, 1] (masks often hold 255), give nll_loss and kl_div log-probabilities, and check "
+    "the sign.",
+    caveat="A term that is subtracted on purpose, such as an entropy bonus, may take the total below zero.",
+    explains=("divergence", "loss-spike"),
+)
+
+_ORIGINS = {
+    "input": (
+        "The input went first{at}.",
+        "Find the samples that hold NaN or infinity, and fill them in or drop them.",
+    ),
+    "target": ("The target went first.", "Find the targets that are NaN or infinite, and mask them or drop them."),
+    "weight": ("{where} was non-finite before that step.", "Check the initialisation, and any loaded checkpoint."),
+    "activation": (
+        "An activation went first: the inputs and weights were finite, and the model's output was not.",
+        "Look in the model for an overflow, a division by zero, or a softmax over a fully masked row.",
+    ),
+    "loss": (
+        "The loss went first: the model's output was finite.",
+        "Look in the loss for a log or a division at zero, or a mean over no valid target. Losses on logits are safe.",
+    ),
+    "gradient": (
+        "A gradient went first: the update before it made {where} non-finite while the loss was still finite.",
+        "Look for a square root, norm or power at zero, or a torch.where over a NaN. In half precision, raise Adam's "
+        "eps. torch.autograd.set_detect_anomaly(True) names the operation.",
+    ),
+    "forward": ("It arose in that step's forward pass: the first layer was still finite.", None),
+}
+ROUNDING = 1e-4  # what rounding can leave below zero in a cross-entropy, which is in nats
+
+
+def non_finite(name: str, point: np.ndarray, before: float | None) -> Finding:
+    history = "from its first value" if before is None else f"after {before:.4g}"
+    message = f"{name} is {point[VALUE]} at {place(point)}, {history}."
+    return NON_FINITE.finding(message, subject=name, step=int(point[STEP]), batch=batch_of(point), last_finite=before)
+
+
+def with_origin(finding: Finding, first: str | None, where: str | None, ranks: list[int]) -> Finding:
+    """`first` is what became non-finite first, if that is known. `ranks` is empty if all ranks were hit."""
+    words = [finding.message]
+    if ranks:
+        words.append(f"It began on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}.")
+    if first:
+        words.append(_ORIGINS[first][0].format(where=where, at=f" at {where}" if where else ""))
+    evidence = finding.evidence | {"first": first, "where": where} | ({"ranks": ranks} if ranks else {})
+    fix = (first and _ORIGINS[first][1]) or finding.fix
+    return replace(finding, message=" ".join(words), fix=fix, rank=ranks[0] if ranks else None, evidence=evidence)
+
+
+def negative(name: str, point: np.ndarray) -> Finding:
+    message = f"{name} is {point[VALUE]:.4g} at {place(point)}, and this kind of loss cannot go below 0."
+    return NEGATIVE_LOSS.finding(message, subject=name, step=int(point[STEP]), value=point[VALUE])

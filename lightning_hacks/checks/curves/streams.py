@@ -1,0 +1,262 @@
+"""A training loss and a validation metric as streams of points, and when each rule looks at them."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from lightning_hacks.checks.curves.episodes import Episodes
+from lightning_hacks.checks.curves.rules import divergence, oscillation, overfitting, progress, schedule, spikes, values
+from lightning_hacks.checks.curves.rules.context import Context
+from lightning_hacks.checks.curves.rules.summary import FIRST, RATE, STEP, TAIL, VALUE, ZOOM, Curve
+from lightning_hacks.core.findings import Finding, Rule, Verdict
+from lightning_hacks.core.record import plain
+
+RULES = (
+    values.NON_FINITE,
+    values.NEGATIVE_LOSS,
+    progress.AT_CHANCE,
+    progress.PLATEAU,
+    progress.TOO_EASY,
+    divergence.DIVERGENCE,
+    spikes.LOSS_SPIKE,
+    oscillation.OSCILLATION,
+    schedule.SCHEDULE,
+    overfitting.OVERFITTING,
+)
+_FEWEST_POINTS = {
+    progress.AT_CHANCE: progress.MIN_POINTS,
+    progress.PLATEAU: progress.MIN_POINTS,
+    progress.TOO_EASY: progress.MIN_POINTS,
+    divergence.DIVERGENCE: divergence.MIN_POINTS,
+    spikes.LOSS_SPIKE: spikes.MIN_POINTS,
+    oscillation.OSCILLATION: oscillation.MIN_POINTS,
+    schedule.SCHEDULE: schedule.MIN_POINTS,
+}
+_FEWEST_EPOCHS = _FEWEST_POINTS | {
+    progress.AT_CHANCE: progress.FEW_EPOCHS,
+    progress.PLATEAU: progress.FEW_EPOCHS,
+    divergence.DIVERGENCE: divergence.LAST_GASP + 1,
+}
+
+
+@dataclass
+class Stream:
+    """One curve, and what has been said of it."""
+
+    curve: Curve = field(default_factory=Curve)
+    episodes: Episodes = field(default_factory=Episodes)
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Primitives that outlast a look: the codes that are said once, the last finite value, the spikes, the best."""
+
+    def push(self, new: np.ndarray) -> list[Verdict]:
+        """Take the next points. Those that are not finite are reported and left out."""
+        verdicts, finite = self._screen(new), np.isfinite(new[VALUE])
+        if not finite.all():
+            new = new[:, finite]
+        if new.shape[1]:
+            self.notes["last"] = float(new[VALUE, -1])
+        while new.shape[1]:
+            self.curve.hold(new[:, : (taken := self.curve.missing)])
+            new = new[:, taken:]
+            if not self.curve.missing:
+                self.curve.absorb()
+                verdicts += self._look(self.curve.is_due)
+        return verdicts
+
+    def ending(self) -> list[Verdict]:
+        """The verdicts if the run ends here. The blocks are left as they are, so that it can be resumed."""
+        ended = self._settled()
+        return (ended._last_look() if ended.curve.count else []) + ended.checks()
+
+    def chart(self) -> dict[str, Any]:
+        curve = self._settled().curve
+        return curve.chart() if curve.count else {"step": [], "value": [], "smooth": []}
+
+    def state(self) -> dict[str, Any]:
+        return {"curve": self.curve.state(), "episodes": deepcopy(self.episodes.known), "notes": deepcopy(self.notes)}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.curve = Curve.restore(state["curve"])
+        self.episodes, self.notes = Episodes(deepcopy(state["episodes"])), deepcopy(state["notes"])
+
+    def checks(self) -> list[Verdict]:
+        raise NotImplementedError
+
+    def _screen(self, new: np.ndarray) -> list[Verdict]:
+        raise NotImplementedError
+
+    def _look(self, is_due: bool) -> list[Verdict]:
+        raise NotImplementedError
+
+    def _last_look(self) -> list[Verdict]:
+        return self._look(True)
+
+    def _settled(self) -> "Stream":
+        """This stream with a curve of its own that has no points pending."""
+        curve = replace(self.curve, tails=list(self.curve.tails))
+        if curve.pending.shape[1]:
+            curve.absorb()
+        return replace(self, curve=curve)
+
+    def _once(self, finding: Finding | None) -> list[Verdict]:
+        if finding is None or finding.code in self.notes:
+            return []
+        self.notes[finding.code] = True
+        return [finding]
+
+    def _first_bad(self, name: str, new: np.ndarray) -> list[Verdict]:
+        finite = np.isfinite(new[VALUE])
+        if finite.all():
+            return []
+        at = int(finite.argmin())
+        before = new[VALUE, at - 1] if at else self.notes.get("last")
+        return self._once(values.non_finite(name, new[:, at], before))
+
+
+@dataclass
+class Training(Stream):
+    """A training loss."""
+
+    context: Context = field(default_factory=Context)
+    val: Curve | None = None
+
+    def checks(self) -> list[Verdict]:
+        return [rule.skipped(why) if (why := self._obstacle(rule)) else rule.passed() for rule in RULES[:-1]]
+
+    def latest(self) -> tuple[int, float, float] | None:
+        """The last step, its loss, and the mean of the last eighth of the run or the last `TAIL` points."""
+        curve = self.curve
+        if not curve.count:
+            return None
+        recent = np.concatenate([curve.tails[0], curve.pending], axis=1)[:, -min(TAIL, curve.count // 8 + 1) :]
+        return int(recent[STEP, -1]), float(recent[VALUE, -1]), float(recent[VALUE].mean())
+
+    def rates(self) -> dict[str, Any] | None:
+        """The chart of the learning rate, if it is known."""
+        bins = self._settled().curve.bins
+        bins = bins[:, ~np.isnan(bins[RATE])]
+        return {"step": bins[FIRST].astype(int).tolist(), "value": bins[RATE].tolist()} if bins.size else None
+
+    def _obstacle(self, rule: Rule) -> str | None:
+        context, count = self.context, self.curve.count
+        if rule is values.NON_FINITE and not count:
+            return "no training loss"
+        if count < (fewest := (_FEWEST_EPOCHS if context.per_epoch else _FEWEST_POINTS).get(rule, 0)):
+            return f"needs {fewest} finite points of the training loss, and has {count}"
+        if rule is values.NEGATIVE_LOSS and not context.non_negative:
+            return "the loss is not of a kind known to stay above zero"
+        if context.adversarial and rule in (progress.AT_CHANCE, progress.PLATEAU, progress.TOO_EASY):
+            return "an adversarial loss is not expected to fall"
+        if rule is progress.AT_CHANCE and not context.chance:
+            return "the chance level of this loss is not known; the option `chance` sets it"
+        if rule is schedule.SCHEDULE and np.isnan(self.curve.bins[RATE]).all():
+            return "the learning rate is not known"
+        return None
+
+    def _screen(self, new: np.ndarray) -> list[Verdict]:
+        verdicts = self._first_bad(self.context.name, new)
+        if self.context.non_negative and (below := (new[VALUE] < -values.ROUNDING) & (new[VALUE] > -np.inf)).any():
+            verdicts += self._once(values.negative(self.context.name, new[:, below.argmax()]))
+        return verdicts
+
+    def _look(self, is_due: bool) -> list[Verdict]:
+        curve, context, episodes = self.curve, self.context, self.episodes
+        if curve.count < divergence.MIN_POINTS and not (context.has_ended and context.per_epoch):
+            return []
+        # Between two looks of a long run, each scale is examined as often as half of its tail is new.
+        scales = [k for k in range(len(curve.tails)) if is_due or curve.count % (ZOOM**k * TAIL // 2) == 0]
+        verdicts = self._instability(scales)
+        # The jumps and the flat stretches of an unstable run are its aftermath, not further faults.
+        is_unstable = episodes.is_loud(divergence.DIVERGENCE.code) or episodes.is_open(oscillation.OSCILLATION.code)
+        if not is_unstable:
+            verdicts += self._spikes(scales)
+        if not is_due:
+            return verdicts
+        verdicts += self._once(schedule.schedule(curve, context))
+        if not context.adversarial:
+            verdicts += self._once(progress.too_easy(curve, context))
+            found = [progress.at_chance(curve, context)]
+            if not is_unstable:
+                found.append(progress.plateau(curve, context, self.val))
+            verdicts += [episodes.note(each, curve.now) for each in found if each]
+        return verdicts + episodes.review(curve)
+
+    def _last_look(self) -> list[Verdict]:
+        return replace(self, context=replace(self.context, has_ended=True))._look(True)
+
+    def _instability(self, scales: list[int]) -> list[Verdict]:
+        curve, episodes, verdicts = self.curve, self.episodes, list[Verdict]()
+        wave = next(filter(None, (oscillation.oscillation(curve, self.context, scale) for scale in scales)), None)
+        if wave:
+            verdicts.append(episodes.note(wave, curve.now))
+        period = episodes.evidence(oscillation.OSCILLATION.code).get("period", 0)
+        rise = divergence.divergence(curve, self.context)
+        if rise and curve.now - rise.since > period:
+            verdicts.append(episodes.note(rise, curve.now))
+        elif wave and 0 < episodes.evidence(divergence.DIVERGENCE.code).get("lasted", 0) <= period:
+            verdicts.append(episodes.dismiss(divergence.DIVERGENCE.code, curve.now))  # it was the first crest
+        return verdicts
+
+    def _spikes(self, scales: list[int]) -> list[Verdict]:
+        """One finding names the first spike, and counts those that follow."""
+        verdicts: list[Verdict] = []
+        for scale in scales:
+            seen = self.notes.get("spikes")
+            for spike in spikes.spikes(self.curve, self.context.name, scale, seen["steps"][-1] if seen else -np.inf):
+                seen = self.notes.setdefault("spikes", {"first": plain(vars(spike)), "count": 0, "steps": []})
+                seen["count"], seen["steps"] = seen["count"] + 1, [*seen["steps"][-9:], spike.step]
+                jump = [float(spike.evidence[key]) for key in ("baseline", "peak")]
+                seen["largest"] = max(seen.get("largest", jump), jump, key=lambda each: each[1] - each[0])
+                verdicts.append(spikes.recurring(Finding(**seen["first"]), seen["count"], seen["steps"]))
+        if (seen := self.notes.get("spikes")) and spikes.is_commonplace(self.curve, *seen["largest"]):
+            verdicts.append(spikes.as_noise(Finding(**self.notes.pop("spikes")["first"]), self.curve.now))
+        return verdicts
+
+
+@dataclass
+class Validation(Stream):
+    """A validation metric. Its curve is kept with the sign that makes lower better. A score may be NaN; a loss not."""
+
+    name: str = "val_loss"
+    sign: int = 1
+    train: Curve | None = None
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        best = self.notes.get("best")
+        return best and {"monitor": self.name, "value": self.sign * best[0], "step": best[1]}
+
+    def push(self, new: np.ndarray) -> list[Verdict]:
+        """Take no more points than `curve.missing`, so that `best` knows nothing that a look should not."""
+        verdicts = self._first_bad(self.name, new) if self.sign > 0 else []
+        new = new[:, np.isfinite(new[VALUE])]
+        new[VALUE] *= self.sign
+        if new.shape[1]:
+            step, value = new[[STEP, VALUE], new[VALUE].argmin()]
+            if "best" not in self.notes or value < self.notes["best"][0]:
+                self.notes["best"] = [float(value), int(step)]
+        return verdicts + super().push(new)
+
+    def chart(self) -> dict[str, Any]:
+        chart = super().chart()
+        return {"step": chart["step"], "value": [self.sign * each for each in chart["value"]]}
+
+    def checks(self) -> list[Verdict]:
+        rule, count = overfitting.OVERFITTING, self.curve.count
+        if count < overfitting.MIN_CHECKS:
+            status = rule.skipped(f"needs {overfitting.MIN_CHECKS} validation values, and has {count}")
+        else:
+            status = rule.passed() if self.train and self.train.count else rule.skipped("no training loss to compare")
+        return [status, values.NON_FINITE.passed()] if count and self.sign > 0 else [status]
+
+    def _screen(self, new: np.ndarray) -> list[Verdict]:
+        return []
+
+    def _look(self, is_due: bool) -> list[Verdict]:
+        if not is_due or self.train is None:
+            return []
+        value, step = self.notes["best"]
+        found = overfitting.overfitting(self.curve, self.train, self.name, self.sign, (self.sign * value, step))
+        return [*([self.episodes.note(found, self.curve.now)] if found else []), *self.episodes.review(self.curve)]

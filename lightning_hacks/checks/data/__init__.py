@@ -1,0 +1,1 @@
+"""The data as a whole: balance, order, repeats, leaks and shortcuts."""

@@ -1,0 +1,175 @@
+"""Validation inputs that were prepared differently from the training inputs."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from lightning_hacks.checks.data.rules.rows import Part, Rows
+from lightning_hacks.checks.inputs.rules.values import Arrival, is_dense
+from lightning_hacks.core.findings import Finding, Rule, Verdict
+
+PREPROCESSING_MISMATCH = Rule(
+    code="preprocessing-mismatch",
+    severity="error",
+    detects="Validation inputs that enter the model with another scale, mean or channel order than training inputs.",
+    why="The model is scored on inputs that it never learned to read, so validation says little about it.",
+    fix="Give both splits the same normalisation, with the training set's statistics. Only augmentation should differ.",
+    caveat="Validation data from a very different source looks the same.",
+    explains=("overfitting", "divergence", "data-mismatch", "label-noise"),
+)
+
+SURE = 4.0  # standard errors, taken over samples
+SHIFT = 0.75  # of the wider spread; crops, erasing and colour jitter move the mean by under half
+STRETCH = 2.8  # ratio of spreads; added noise would have to be over 2.5 times the signal
+WIDER, BEYOND = 1.8, 0.1  # a smaller ratio counts if this share of validation lies outside 99.5% of training
+BOTH = (0.6, 1.8)  # a shift in the narrower spread together with a stretch, as (x - 0.5) / 0.5 gives
+DRIFT = (6.0, 5.0, 20.0)  # the shift, widening and narrowing that a trend or another mix of classes does not reach
+UNITS = 20.0  # a ratio of spreads from which a single column is enough
+FEW = 16  # samples
+
+
+def judge_mismatch(
+    train: Mapping[str, Arrival], val: Mapping[str, Arrival], train_rows: Rows | None, val_rows: Rows | None
+) -> Iterator[Verdict]:
+    drifting = bool(train_rows and val_rows and _may_drift(train_rows, val_rows))
+    if train_rows and val_rows and (swapped := _swapped_channels(train_rows, val_rows)):
+        yield swapped
+        return
+    yield PREPROCESSING_MISMATCH.skipped("too few float inputs enter the model in both training and validation")
+    for layer in train.keys() & val.keys():
+        one, other = train[layer], val[layer]
+        comparable = one.is_float and one.values.shape[-1] == other.values.shape[-1]
+        if comparable and min(len(one.values), len(other.values)) >= FEW:
+            yield _rescaled(one, other, drifting) or PREPROCESSING_MISMATCH.passed()
+
+
+def _may_drift(train: Rows, val: Rows) -> bool:
+    """Whether the inputs have an honest reason to differ: the targets do too, or validation is a stretch of time."""
+    if train.classes is not None and val.classes is not None:
+        bins = np.union1d(train.classes, val.classes)
+        both = train.classes, val.classes
+        shares = [np.bincount(np.searchsorted(bins, each), minlength=len(bins)) / len(each) for each in both]
+        noise = 0.5 * np.sqrt(len(bins) / min(len(train), len(val)))
+        if np.abs(shares[0] - shares[1]).sum() / 2 > 0.2 + noise:
+            return True
+    elif train.labels is not None and val.labels is not None:
+        moved = abs(train.labels.mean() - val.labels.mean())
+        if moved > 0.5 * train.labels.std() and not val.main.is_image:
+            return True
+    means = val.main.flat.mean(1, dtype=float)
+    return not val.main.is_image and len(means) >= FEW and np.diff(means).var() < means.var()  # autocorrelation > 0.5
+
+
+def _rescaled(train: Arrival, val: Arrival, drifting: bool) -> Finding | None:
+    one, other = train.values.astype(float), val.values.astype(float)
+    if train.is_image and train.unit == "column":
+        one, other = (each.reshape(len(each), -1, 1) for each in (one, other))
+    off, gross = _differences(one, other, drifting)
+    gross &= is_dense(one) & is_dense(other)  # a few rare values can change a sparse column's spread at will
+    if (one == 0).mean() > (other == 0).mean() + 0.05:
+        off &= ~_only_masked(one, other)
+    varying = (np.ptp(one, axis=(0, 1)) > 0) | (np.ptp(other, axis=(0, 1)) > 0)
+    widespread = off.any() and off.sum() >= varying.sum() / 2
+    if not len(columns := np.flatnonzero(off if widespread else off & gross)):
+        return None
+    shown, what = columns, f"Values of {val.source} reach"
+    gaps = np.array([_gap(one[..., column], other[..., column]) for column in columns])
+    if not widespread or _gap(one[..., columns], other[..., columns]) < np.median(gaps) / 2:  # they cancel out
+        shown = columns[gaps.argmax()]
+        what = f"In {val.source}, {val.unit} {shown * val.stride} reaches"
+    (mean, std), (val_mean, val_std) = ((x[..., shown].mean(), x[..., shown].std()) for x in (one, other))
+    return PREPROCESSING_MISMATCH.finding(
+        f"{what} {val.layer} with mean {val_mean:.3g} and std {val_std:.3g} in validation, but with mean {mean:.3g} "
+        f"and std {std:.3g} in training.",
+        subject=val.layer,
+        train={"mean": mean, "std": std},
+        val={"mean": val_mean, "std": val_std},
+        columns=columns[:16],
+    )
+
+
+def _gap(train: np.ndarray, val: np.ndarray) -> float:
+    return abs(train.mean() - val.mean()) + abs(train.std() - val.std())
+
+
+def _only_masked(train: np.ndarray, val: np.ndarray) -> np.ndarray:
+    """Masking moves a column's mean and spread, but leaves the values that survive as they were."""
+    (mean, _, spread, _), (val_mean, _, val_spread, _) = (_moments(np.where(x == 0, np.nan, x)) for x in (train, val))
+    wide, narrow = np.maximum(spread, val_spread), np.minimum(spread, val_spread)
+    return (np.abs(mean - val_mean) <= SHIFT / 2 * wide) & (wide <= STRETCH * narrow)
+
+
+def _differences(train: np.ndarray, val: np.ndarray, drifting: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Which columns differ beyond augmentation and chance, and which by as much as a change of units."""
+    (mean, mean_error, spread, spread_error), (val_mean, val_mean_error, val_spread, val_spread_error) = (
+        _moments(each) for each in (train, val)
+    )
+    with np.errstate(all="ignore"):
+        shift = np.abs(mean - val_mean)
+        shift *= shift > SURE * np.hypot(mean_error, val_mean_error)
+        sure = np.abs(spread - val_spread) > SURE * np.hypot(spread_error, val_spread_error)
+        wide, narrow = np.maximum(spread, val_spread), np.minimum(spread, val_spread)
+        stretch = np.where(sure, wide / narrow, 1)
+        gross = (narrow > 0) & ((stretch > UNITS) | (shift > UNITS * wide))
+        if drifting:
+            return (shift > DRIFT[0] * wide) | (stretch > np.where(val_spread > spread, *DRIFT[1:])), gross
+        off = (shift > SHIFT * wide) | (stretch > STRETCH) | (shift > BOTH[0] * narrow) & (stretch > BOTH[1])
+        return off | _outgrown(train - mean, val - mean, (stretch > WIDER) & (val_spread > spread)), gross
+
+
+def _outgrown(train: np.ndarray, val: np.ndarray, wider: np.ndarray) -> np.ndarray:
+    """Augmentation that mutes or masks the training values leaves some at full size, so they still span validation."""
+    if not wider.any():
+        return wider
+    return wider & ((np.abs(val) > np.quantile(np.abs(train), 0.995, axis=(0, 1))).mean((0, 1)) > BEYOND)
+
+
+def _moments(values: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each column's mean and spread, with their standard errors. The mean deviation stands up to heavy tails."""
+    present = ~np.isnan(values)
+    weights = present.sum(1)
+
+    def average(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        sums, total = np.where(present, terms, 0).sum(1), np.maximum(weights.sum(0), 1)
+        mean = sums.sum(0) / total
+        return mean, np.linalg.norm(sums - weights * mean, axis=0) / total
+
+    mean, error = average(values)
+    return mean, error, *average(np.abs(values - mean) * np.sqrt(np.pi / 2))
+
+
+def _swapped_channels(train: Rows, val: Rows) -> Finding | None:
+    """Red minus blue changes sign, class by class. Jitter and greyscale augmentation only shrink or blur it."""
+    tints = _tint(train.main), _tint(val.main)
+    if tints[0] is None or tints[1] is None:
+        return None
+    groups = [np.zeros(len(train)), np.zeros(len(val))]
+    if train.classes is not None and val.classes is not None and len(np.unique(val.classes)) <= len(val) / FEW:
+        groups = [train.classes, val.classes]
+    as_is = swapped = 0.0
+    shown = (0.0, 0.0)
+    for group in np.unique(groups[1]):
+        one, other = tints[0][groups[0] == group], tints[1][groups[1] == group]
+        if min(len(one), len(other)) >= FEW / 2:
+            variance = one.var() / len(one) + other.var() / len(other) + 1e-12
+            as_is += (one.mean() - other.mean()) ** 2 / variance - 1
+            swapped += (one.mean() + other.mean()) ** 2 / variance
+            shown = max(shown, (one.mean(), other.mean()), key=lambda pair: abs(pair[0] - pair[1]))
+    if as_is < (2 * SURE) ** 2 or swapped > as_is / 4:
+        return None
+    return PREPROCESSING_MISMATCH.finding(
+        f"The first and last colour channels of {val.main.name} look swapped, as between RGB and BGR: channel 0 minus "
+        f"channel 2 averages {shown[0]:.3g} in training and {shown[1]:.3g} in like validation images.",
+        subject=val.main.name,
+        fix="Read both splits in one channel order. OpenCV returns BGR, and PIL and torchvision RGB.",
+        train=shown[0],
+        val=shown[1],
+    )
+
+
+def _tint(part: Part) -> np.ndarray | None:
+    """Each image's first channel minus its third."""
+    axis = next((axis for axis in (1, -1, 2) if part.values.ndim >= 4 and part.values.shape[axis] == 3), None)
+    if axis is None:
+        return None
+    return (part.values.take(0, axis) - part.values.take(2, axis)).reshape(len(part.values), -1).mean(1, dtype=float)

@@ -1,0 +1,144 @@
+"""Training batches that come again within one epoch, whole or in their random augmentation."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from lightning_hacks.checks.data.rules.rows import CONTINUOUS, Rows, some_columns, standardised
+from lightning_hacks.core.findings import Finding, Rule, Verdict
+from lightning_hacks.core.symptoms import STALLED, STRAINED
+
+_MISREAD = ("input-constant", "class-imbalance", "label-order", "label-noise", "preprocessing-mismatch")
+REPEATED_BATCH = Rule(
+    code="repeated-batch",
+    severity="warning",
+    detects="The same batches or samples served again within an epoch, and workers that share an augmentation seed.",
+    why="The model sees far less variety than the number of steps suggests, and memorises it.",
+    fix="Check that __getitem__ uses its index, and that no dataset or sampler reseeds its generator for each draw.",
+    caveat="Fitting one batch on purpose looks the same, unless it is done with the Trainer's overfit_batches.",
+    explains=(*_MISREAD, "overfitting", "divergence", *STRAINED, *STALLED),
+)
+_WORKER_FIX = (
+    "Each worker has a copy of the dataset and of its generators. Split an iterable dataset by "
+    "get_worker_info().id, and draw from torch's own generator or seed yours with get_worker_info().seed."
+)
+_STREAM_FIX = "Check that the stream is not started or seeded anew for each batch: create its iterator once an epoch."
+
+REPEATED = 0.4  # share of an epoch's batches; two workers that serve the same stream give a half
+FULL_BATCH = 128  # samples; one ready-made batch of this size, served over and over, is the whole dataset
+SURE = 5.0  # standard errors; one false alarm in three million
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What is known of the training loader."""
+
+    batch_size: int | None = None
+    workers: int = 0
+    length: int | None = None
+    """Of the dataset. None for a stream."""
+    collated: bool = False
+    """Whether the loader puts samples together itself, if need be with a batch sampler that states no size."""
+
+
+def judge_repeats(rows: Rows, serving: Serving) -> Verdict:
+    if len(np.unique(rows.batch)) < 4:
+        return REPEATED_BATCH.skipped("an epoch has under four batches")
+    if rows.blank.all():
+        return REPEATED_BATCH.skipped("the inputs are blank")
+    if serving.collated and serving.batch_size is None:
+        serving = replace(serving, batch_size=rows.batch_size)
+    found = _same_batches(rows, serving) or _few_samples(rows, serving)
+    if not found and serving.workers > 1:
+        found = _same_samples(rows, serving.workers) or _same_noise(rows, serving.workers)
+    return found or REPEATED_BATCH.passed()
+
+
+def _same_batches(rows: Rows, serving: Serving) -> Finding | None:
+    first: dict[bytes, int] = {}
+    indices = np.unique(rows.batch).tolist()
+    pairs = [(first.setdefault(rows.keys[rows.batch == index].tobytes(), index), index) for index in indices]
+    repeats = [(earlier, index) for earlier, index in pairs if earlier != index]
+    if len(repeats) < REPEATED * len(pairs):
+        return None
+    earlier, index = repeats[0]
+    size = (rows.batch == index).sum()
+    if len(first) == 1 and _is_whole_dataset(rows, serving):
+        return None
+    if serving.length is None and index - earlier > max(serving.workers, 1):  # a stream that cycles through its data
+        return None
+    by_chance = size < 8 and not rows.isolated(rows.distinct)  # small batches from a small space
+    if by_chance or (size == 1 and 1 < len(first) < 0.5 * len(pairs) and not serving.workers):
+        return None
+    shared = serving.workers > 1 and len(first) > 1
+    return REPEATED_BATCH.finding(
+        f"Training batch {index} is the same as batch {earlier}. Of {len(pairs)} batches in one epoch "
+        f"{len(repeats)} are repeats, where none is expected. They hold {len(rows.distinct):,} distinct samples.",
+        fix=_WORKER_FIX if shared else _STREAM_FIX if serving.length is None else None,
+        batches=[earlier, index],
+        share=len(repeats) / len(pairs),
+    )
+
+
+def _is_whole_dataset(rows: Rows, serving: Serving) -> bool:
+    """Full-batch training serves one graph or grid many times an epoch, ready-made or as a batch of one."""
+    if serving.batch_size is None:
+        return serving.length is not None or len(rows.distinct) >= FULL_BATCH
+    return serving.batch_size == serving.length or (serving.batch_size == 1 and rows.main.values.ndim == 3)
+
+
+def _few_samples(rows: Rows, serving: Serving) -> Finding | None:
+    distinct, length = len(rows.distinct), serving.length
+    if not (length and serving.batch_size and distinct <= min(serving.batch_size, len(rows) / 10, length / 10)):
+        return None
+    if len(np.unique(rows.table[rows.distinct])) <= CONTINUOUS or not rows.isolated(rows.distinct):
+        return None
+    return REPEATED_BATCH.finding(
+        f"{len(rows):,} training samples hold only {distinct} distinct ones, from a dataset of {length:,}.",
+        distinct=distinct,
+    )
+
+
+def _same_samples(rows: Rows, workers: int) -> Finding | None:
+    """Natural repeats fall within a worker as often as across workers. An unsplit stream repeats only across."""
+    worker = rows.batch % workers
+    own = sum(len(np.unique(rows.keys[worker == each])) for each in range(workers))
+    within, across = len(rows) - own, own - len(rows.distinct)
+    if across < max(20, 0.1 * len(rows), 5 * workers * within):
+        return None
+    return REPEATED_BATCH.finding(
+        f"{across:,} of {len(rows):,} training samples in one epoch were also served by another of the {workers} "
+        "workers, where each should serve its own share.",
+        fix=_WORKER_FIX,
+        share=across / len(rows),
+    )
+
+
+def _same_noise(rows: Rows, workers: int) -> Finding | None:
+    """Workers take batches in turn. With one seed, a round's batches get the same draws row for row."""
+    white = _whitened(some_columns(rows.main.flat, 256))
+    batches = [white[rows.batch == index] for index in np.unique(rows.batch)]
+    within, across = [np.empty(0)], [np.empty(0)]
+    for index, (one, other) in enumerate(pairwise(batches), 1):
+        if len(one) == len(other):
+            (within if index % workers else across).append((one * other).sum(1))
+    same, apart = np.concatenate(within), np.concatenate(across)
+    if min(len(same), len(apart)) < 32 or not (error := np.hypot(*(x.std() / len(x) ** 0.5 for x in (same, apart)))):
+        return None
+    if (same.mean() - apart.mean()) / error < SURE or apart.mean() > same.mean() / 2:
+        return None
+    return REPEATED_BATCH.finding(
+        f"The {workers} workers apply the same random augmentation: in {rows.main.name}, the same row of batches 0 "
+        f"and 1, and of each later round, correlates by {same.mean():.2f}, against {apart.mean():.2f} between rounds.",
+        fix=_WORKER_FIX,
+        correlation=same.mean(),
+    )
+
+
+def _whitened(table: np.ndarray) -> np.ndarray:
+    """Unit rows in which every direction counts alike, so that faint noise weighs as much as the content."""
+    table = standardised(table)
+    variances, directions = np.linalg.eigh(table.T @ table / len(table))
+    white = table @ directions / np.sqrt(np.maximum(variances, 1e-3))
+    return white / np.maximum(np.linalg.norm(white, axis=1, keepdims=True), 1e-9)

@@ -1,0 +1,160 @@
+"""A column or a marker that gives the label away."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_hacks.checks.data.rules.rows import Part, Rows, ranks, spaced
+from lightning_hacks.core.findings import Finding, Rule
+
+LABEL_SHORTCUT = Rule(
+    code="label-shortcut",
+    severity="warning",
+    detects="One column, or a marker at the edge of an image, that gives the label away while the rest does not.",
+    why="The model reads the shortcut and learns nothing else. It scores well here, and fails where there is none.",
+    fix="Drop the column, or crop the marker, unless it will truly be there at prediction time.",
+    caveat="An honest feature can be this good. Data that many features separate, and a label that is a threshold "
+    "on one feature, pass.",
+    explains=("plateau",),
+)
+
+MIN_ROWS = 100
+MIN_CLASS = 15  # samples; with fewer, some column of a wide input sets them apart by chance
+MAX_CLASSES = 20  # the commonest are tried
+CLASS_COPY = 0.95  # variance explained by the class: two classes then lie nine standard deviations apart
+STRONG = 0.72  # the same for a column that shows the data to be easy: three standard deviations apart
+VALUE_COPY = 0.98  # squared correlation with the target
+STANDS_OUT = 20  # times less unexplained than the third best column; in a smooth series, lag 3 leaves 9 times lag 1
+STRAYS = 0.02  # the share of other classes that may look marked
+MARKER_AREA = 0.15  # of an image's pixels
+EDGE = 0.25  # of an image's side
+
+
+class Suspect(NamedTuple):
+    part: Part
+    column: int
+    finding: Finding
+
+
+def find_shortcut(rows: Rows) -> Suspect | None:
+    assert rows.labels is not None
+    chosen = spaced(rows.distinct, 1024)
+    labels = rows.labels[chosen]
+    if len(chosen) < MIN_ROWS or np.ptp(labels) == 0:
+        return None
+    for part in rows.parts:
+        table = part.flat[chosen]
+        if rows.classes is None:
+            found = _copy_of_value(part, table, labels, rows) if part.is_float else None
+        else:
+            found = _marker(part, table, labels) if part.is_image else None
+            found = found or _copy_of_class(part, table, labels, rows.table.shape[1])
+        if found:
+            return found
+    return None
+
+
+def _copy_of_value(part: Part, table: np.ndarray, target: np.ndarray, rows: Rows) -> Suspect | None:
+    if table.shape[1] < 3:
+        return None
+    explained = _correlation(table, target) ** 2
+    for column in np.argsort(-explained)[:3]:  # the target's log or rank gives it away as well
+        explained[column] = max(
+            explained[column], _correlation(ranks(table[:, column])[:, None], ranks(target))[0] ** 2
+        )
+    column, _, third = np.argsort(-explained)[:3]
+    if explained[column] < VALUE_COPY or 1 - explained[third] < STANDS_OUT * max(1 - explained[column], 1e-4):
+        return None
+    values = table[:, column]
+    if rows.labels is not None and (np.isin(values, rows.labels) & (values != target)).mean() > rows.coverage / 4:
+        return None  # other samples' targets: the last value of a series that is being forecast
+    evidence = f"explains {explained[column]:.1%} of the target, where the third best explains {explained[third]:.0%}"
+    return _suspect(part, int(column), evidence, explained=explained[column])
+
+
+def _copy_of_class(part: Part, table: np.ndarray, labels: np.ndarray, width: int) -> Suspect | None:
+    """A strong honest feature varies within each class. A leaked one is fixed by the class, or nearly."""
+    if part.is_image or width < 4:
+        return None
+    fixed = _isolating(table, labels, 0.02, fixed=True)
+    columns = np.flatnonzero(sum(fixed.values(), np.zeros(table.shape[1])))
+    told = [label for label, found in fixed.items() if found.any()]
+    covered = np.isin(labels, told).mean() >= 0.8 or len(told) >= len(np.unique(labels)) - 1
+    if len(columns) and covered and len(columns) <= width / 3 + 1:
+        column = int(columns[0])
+        label = next(label for label in told if fixed[label][column])
+        value = np.median(table[labels == label, column])
+        share, strays = ((table[group, column] == value).mean() for group in (labels == label, labels != label))
+        evidence = f"is {value:.4g} for {share:.0%} of class {label}, and for {strays:.0%} of the other samples"
+        return _suspect(part, column, evidence, label=label)
+    if not part.is_float or len(np.unique(labels)) > len(labels) / MIN_CLASS:
+        return None
+    explained = _explained_by_class(table, labels)
+    column = int(explained.argmax())
+    strong = (explained > STRONG).sum()
+    rest = np.median(explained[explained < CLASS_COPY]) if strong < len(explained) else 0.0
+    # A copy of the label with a little noise stands out even among good features.
+    exact = explained[column] >= 0.995 and (explained > 0.9).sum() <= max(1, width / 10)
+    if not (exact or (explained[column] >= CLASS_COPY and strong <= max(1, width / 10))):
+        return None
+    evidence = f"is {explained[column]:.1%} determined by the class, where a typical column is {rest:.0%}"
+    return _suspect(part, column, evidence, explained=explained[column])
+
+
+def _marker(part: Part, table: np.ndarray, labels: np.ndarray) -> Suspect | None:
+    """A few pixels set a class apart, all of them near the edge, and their surroundings say little."""
+    shape = part.values.shape[1:]
+    spatial = sorted(np.argsort(shape, kind="stable")[-2:])
+    index = np.unravel_index(np.arange(table.shape[1]), shape)
+    inward = np.min([np.minimum(index[axis] + 1, shape[axis] - index[axis]) / shape[axis] for axis in spatial], 0)
+    for label, found in _isolating(table, labels, 0.1).items():
+        if not 0 < found.mean() <= MARKER_AREA or (inward[found] > EDGE).any():
+            continue
+        explained = _explained_by_class(table, labels == label)
+        column = int(np.flatnonzero(found)[explained[found].argmax()])
+        if (explained > explained[column] / 2).mean() > MARKER_AREA:
+            continue
+        inside, outside = (table[group, column].mean() for group in (labels == label, labels != label))
+        evidence = (
+            f"at the image's edge averages {inside:.3g} in class {label} and {outside:.3g} in the others, and tells "
+            "them apart alone, which no pixel in the middle does"
+        )
+        return _suspect(part, column, evidence, label=label, pixels=int(found.sum()))
+    return None
+
+
+def _isolating(table: np.ndarray, labels: np.ndarray, tail: float, fixed: bool = False) -> dict[int, np.ndarray]:
+    """For each class, the columns in which its range, less the tails, holds almost no other sample."""
+    classes, counts = np.unique(labels, return_counts=True)
+    found = {}
+    for index in np.argsort(-counts)[:MAX_CLASSES]:
+        if min(counts[index], len(labels) - counts[index]) >= MIN_CLASS:
+            own, others = np.sort(table[labels == classes[index]], 0), table[labels != classes[index]]
+            low, high = own[int(tail * len(own))], own[-1 - int(tail * len(own))]
+            strays = ((others >= low) & (others <= high)).mean(0)
+            found[int(classes[index])] = (strays <= STRAYS) & ((low == high) | (not fixed))
+    return found
+
+
+def _explained_by_class(table: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    centred = table - table.mean(0, dtype=float)
+    between = sum((labels == each).sum() * centred[labels == each].mean(0) ** 2 for each in np.unique(labels))
+    return between / np.maximum((centred**2).sum(0), 1e-30)
+
+
+def _correlation(table: np.ndarray, target: np.ndarray) -> np.ndarray:
+    centred, target = table - table.mean(0, dtype=float), target - target.mean(dtype=float)
+    return target @ centred / np.maximum(np.linalg.norm(centred, axis=0) * np.linalg.norm(target), 1e-30)
+
+
+def _suspect(part: Part, column: int, evidence: str, **facts: float) -> Suspect:
+    position = part.position(column)
+    where = f"column {position[0]}" if len(position) == 1 else f"position {position}"
+    finding = LABEL_SHORTCUT.finding(
+        f"In {part.name}, {where} {evidence}.",
+        subject=f"{part.name} {where}",
+        position=position,
+        column=position[0] if len(position) == 1 else None,
+        **facts,  # type: ignore[arg-type]
+    )
+    return Suspect(part, column, finding)

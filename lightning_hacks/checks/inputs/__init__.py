@@ -1,0 +1,1 @@
+"""The values that enter the model."""

@@ -1,0 +1,148 @@
+"""The first batches as the model receives them, and a watch for NaN in all the others."""
+
+from contextlib import suppress
+from typing import Any
+
+from lightning_hacks.checks.inputs.first_layers import add_arrivals, first_entries
+from lightning_hacks.checks.inputs.non_finite import HoleWatch, first_hole, stored_rows
+from lightning_hacks.checks.inputs.rules import values as inputs
+from lightning_hacks.checks.inputs.rules.non_finite import INPUT_NON_FINITE, Hole, judge_hole
+from lightning_hacks.checks.inputs.summary import Row, count_classes, summarise, summarise_entries
+from lightning_hacks.core.findings import Skip
+from lightning_hacks.engine.observer import Observer
+from lightning_hacks.engine.run import Run
+from lightning_hacks.render import batches, terminal
+from lightning_hacks.watch.arrays import any_non_finite
+
+SAMPLES = 64  # the inputs are judged at each probe until this many have been seen
+_LOADERS = {"training": "train_dataloader", "validation": "val_dataloaders", "test": "test_dataloaders"}
+_TITLES = {"train": "First training batch", "val": "First validation batch"}
+
+
+class BatchInspector(Observer):
+    """Shows the first training and validation batches, and judges the values that enter the model.
+
+    Args:
+        dirpath: The folder for the report. By default, `hacks/` in the logger's folder.
+    """
+
+    rules = (*inputs.RULES, INPUT_NON_FINITE)
+
+    def reset(self) -> None:
+        self._tables: dict[str, list[Row]] = {}
+        self._arrivals: dict[str, inputs.Arrival] = {}
+        self._sampling = True
+        self._unfinished: str | None = None
+        self._train, self._val = HoleWatch(), HoleWatch()
+        self._losses: list[Any] = []
+        self._made: list[Hole] = []
+
+    def begin(self, run: Run) -> None:
+        """A validation before the fit, or an earlier fit, may have had other data."""
+        self._tables.pop("train", None)
+        self._arrivals, self._sampling, self._made = {}, True, []
+
+    def before_batch(self, run: Run) -> None:
+        if run.probing and self._sampling:
+            self._await_step(run, "train")
+
+    def after_step(self, run: Run) -> None:
+        self._tabulate(run, "train")
+        self._sample(run, run.batches)
+
+    def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
+        self._train.add(batch, run.batch_idx, run.batches)  # cheaper to read than the step
+        if type(outputs) is dict:
+            self._losses.append(outputs.get("loss"))
+
+    def close_window(self, run: Run) -> None:
+        losses, made, self._losses, self._made = self._losses, self._made, [], []
+        if holes := [hole._replace(step=_step_of(run, hole.step)) for hole in self._train.holes()] or made:
+            weights = list(run.module.parameters())
+            harmful = any_non_finite([*losses, *weights, *(each.grad for each in weights)])
+            self._report(run, self._train, holes, "training", harmful)
+        elif self._tables.get("train"):
+            run.report(INPUT_NON_FINITE.passed())
+
+    def before_eval_batch(self, run: Run) -> None:
+        is_alone = self._is_alone(run)
+        if (is_alone and self._sampling) or ("val" not in self._tables and (is_alone or run.stage != "test")):
+            self._await_step(run, "val")
+
+    def after_eval_step(self, run: Run) -> None:
+        self._tabulate(run, "val")
+        if self._is_alone(run) and self._sampling:
+            self._sample(run, run.batch_idx + 1)
+
+    def after_eval_batch(self, run: Run, batch: Any) -> None:
+        if run.stage != "sanity":
+            self._val.add(batch, run.batch_idx, run.step)
+
+    def after_eval(self, run: Run) -> None:
+        metrics = run.trainer.callback_metrics  # on every rank: reading them can be a collective
+        if holes := self._val.holes():
+            harmful = any_non_finite(metrics.values()) and not any_non_finite(run.module.parameters())
+            self._report(run, self._val, holes, "test" if run.stage == "test" else "validation", harmful)
+        elif "val" in self._tables:
+            run.report(INPUT_NON_FINITE.passed())
+
+    def describe(self, run: Run) -> None:
+        if self._tables:
+            run.record.sections["batches"] = run.record.sections.get("batches", {}) | self._tables
+
+    def _is_alone(self, run: Run) -> bool:
+        """Whether this is a validation or test with no fit before it."""
+        return run.trainer.state.fn != "fit" and "train" not in self._tables
+
+    def _await_step(self, run: Run, split: str) -> None:
+        """The table is begun before the step, which may change the batch or crash on it."""
+        run.watch(self)
+        if split not in self._tables:
+            self._tables[split] = [] if run.batch is None else summarise(run.batch, labels=())
+            self._unfinished = split
+
+    def _tabulate(self, run: Run, split: str) -> None:
+        if self._unfinished != split:
+            return
+        self._unfinished, rows = None, self._tables[split]
+        with suppress(Skip):
+            recording, task = run.recording(), run.find_task()
+            rows += [] if rows else [row for name, each in recording.batch.items() for row in summarise(each, name, ())]
+            guessed = {
+                name for name, each in recording.batch.items() if each.ndim == 1 and not each.is_floating_point()
+            }
+            labels = guessed if task is None else task.sources - recording.inputs if task.classes else ()
+            count_classes(rows, {name: recording.batch[name] for name in labels})
+            rows += summarise_entries(recording.entries)
+        if not self.quiet and run.trainer.is_global_zero:
+            terminal.show(batches.table(self._tables[split], _TITLES[split]))
+
+    def _sample(self, run: Run, batches: int) -> None:
+        self._sampling = batches == 1  # a second try, for a first step that was skipped
+        with run.attempt(*inputs.RULES):
+            self._judge_inputs(run)
+            self._sampling = batches < SAMPLES and any(len(each.values) < SAMPLES for each in self._arrivals.values())
+        if not self._sampling:
+            self._arrivals = {}
+
+    def _judge_inputs(self, run: Run) -> None:
+        recording = run.recording()
+        if not (entries := [*first_entries(recording)]):
+            raise Skip("no dense tensor of the batch reaches a layer with weights")
+        for entry, tensor in entries:  # the batch can be finite until the step takes its log, or divides by zero
+            if tensor.is_floating_point() and not entry.sources & self._train.ignored:
+                hole = first_hole(f"the input of {entry.layer}", tensor, run.batch_idx, run.step)
+                self._made += [hole] if hole else []
+        add_arrivals(self._arrivals, recording)
+        run.report(inputs.judge_inputs(list(self._arrivals.values())))
+
+    def _report(self, run: Run, watch: HoleWatch, holes: list[Hole], split: str, harmful: bool) -> None:
+        """A tensor is reported once, so that values which the step handles are not blamed for a later NaN."""
+        loader = getattr(run.trainer, _LOADERS[split])
+        run.report(judge_hole(hole, split, harmful, stored_rows(loader, hole) if harmful else None) for hole in holes)
+        watch.ignored.update(hole.name for hole in holes)
+
+
+def _step_of(run: Run, batch: int) -> int:
+    """The step of an earlier batch of this window."""
+    return max(0, run.step - (run.batches - batch) // run.trainer.accumulate_grad_batches)

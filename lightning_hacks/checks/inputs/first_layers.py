@@ -1,0 +1,86 @@
+"""Bounded samples of the data where it meets the model's first weights."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from lightning_hacks.checks.inputs.rules.values import Arrival
+from lightning_hacks.watch.arrays import has_real_rows, is_dense
+from lightning_hacks.watch.calls import CHANNELS_FIRST
+from lightning_hacks.watch.recording import Entry, Recording
+
+MAX_LAYERS = 8  # first layers that are followed; a table can have an embedding for each column
+MAX_SAMPLES = 256  # of one batch
+MAX_COLUMNS = 1024
+VALUES = 1 << 16  # of one batch at one layer; shares and means are then good to under 1%
+
+
+def first_entries(recording: Recording) -> Iterator[tuple[Entry, Tensor]]:
+    """The first tensor that meets each of the first layers."""
+    found: dict[str, Entry] = {}
+    for entry in recording.entries:
+        if entry.value.shape and all(entry.value.shape) and not entry.value.dtype.is_complex:
+            found.setdefault(entry.layer, entry)
+    for entry in sorted(found.values(), key=lambda entry: not entry.value.dtype.is_floating_point)[:MAX_LAYERS]:
+        if is_dense(tensor := entry.value.read()):
+            yield entry, tensor
+
+
+def add_arrivals(known: dict[str, Arrival], recording: Recording) -> None:
+    """Add this step's samples to `known`, by layer."""
+    batch = {name: each for name, each in recording.batch.items() if has_real_rows(each)}
+    varying = {name for name in recording.inputs & batch.keys() if (batch[name] != batch[name][:1]).any()}
+    for entry, tensor in first_entries(recording):
+        values, stride = _thinned(tensor, entry.op)
+        if not len(values := values[np.isfinite(values).all((1, 2))]):
+            continue
+        sources = [batch[name] for name in entry.sources & batch.keys()]
+        arrival = Arrival(
+            layer=entry.layer,
+            source=_short(sorted(entry.sources)),
+            values=values,
+            stride=stride,
+            op=entry.op,
+            is_float=tensor.is_floating_point(),
+            is_image=entry.op in ("conv2d", "conv3d") or any(each.ndim >= 4 for each in sources),
+            reshaped=not any(values.shape[-1] in each.shape[1:] for each in sources),
+            beside_varying=bool(varying - entry.sources),
+        )
+        known[entry.layer] = _joined(known[entry.layer], arrival) if entry.layer in known else arrival
+
+
+def _short(names: list[str]) -> str:
+    return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _joined(old: Arrival, new: Arrival) -> Arrival:
+    if old.values.shape[-1] != new.values.shape[-1]:
+        return old
+    positions = min(old.values.shape[1], new.values.shape[1])
+    values = np.concatenate([old.values[:, :positions], new.values[:, :positions]])
+    return replace(old, values=values, beside_varying=old.beside_varying or new.beside_varying)
+
+
+def _thinned(tensor: Tensor, op: str) -> tuple[np.ndarray, int]:
+    """[samples, positions, columns], at the same random positions each time, and the stride of the columns."""
+    tensor = tensor[:MAX_SAMPLES]
+    if tensor.ndim == 1 or not tensor.is_floating_point():
+        tensor = tensor.unsqueeze(-1)
+    channels_first = op.startswith(CHANNELS_FIRST)
+    pattern = (
+        "sample column ... -> sample (...) column" if channels_first else "sample ... column -> sample (...) column"
+    )
+    tensor = rearrange(tensor, pattern)
+    stride = math.ceil(tensor.shape[-1] / MAX_COLUMNS)
+    tensor = tensor[..., ::stride]
+    tensor = tensor[: VALUES // tensor.shape[-1]]
+    room = max(1, VALUES // (len(tensor) * tensor.shape[-1]))
+    if tensor.shape[1] > room:
+        picked = np.random.default_rng(0).choice(tensor.shape[1], room, replace=False)
+        tensor = tensor[:, torch.from_numpy(picked).to(tensor.device)]
+    return tensor.float().cpu().numpy().copy(), stride

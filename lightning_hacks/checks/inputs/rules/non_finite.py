@@ -1,0 +1,52 @@
+"""NaN and infinity in the data."""
+
+from typing import NamedTuple
+
+from lightning_hacks.core.findings import Finding, Rule
+from lightning_hacks.core.symptoms import STALLED, STRAINED, UNSTABLE
+from lightning_hacks.core.wording import listed
+
+INPUT_NON_FINITE = Rule(
+    code="input-non-finite",
+    severity="error",
+    detects="NaN or infinity in any training or validation batch, with its tensor, row and column.",
+    why="One such value makes the loss NaN, and a single optimizer step spreads that to every weight.",
+    fix="Impute or drop the missing values, and look for a log of zero or a division by a zero spread.",
+    caveat="Values that the step masks or imputes do no harm, and are only noted.",
+    explains=("non-finite", *STRAINED, *STALLED, *UNSTABLE),
+)
+
+LISTED = 5  # rows of the dataset that a finding names
+
+
+class Hole(NamedTuple):
+    """Where a non-finite value sits."""
+
+    name: str
+    value: str
+    row: int
+    position: tuple[int, ...]
+    batch_idx: int
+    step: int
+
+
+def judge_hole(hole: Hole, split: str, harmful: bool, stored: tuple[str, list[int]] | None = None) -> Finding:
+    """`stored` names an array of the dataset that has holes in the same place, with their rows."""
+    column = hole.position[0] if len(hole.position) == 1 else None
+    inside = f", column {column}" if column is not None else f", position {list(hole.position)}" * bool(hole.position)
+    outcome = "Every value should be finite." if harmful else "The loss stayed finite, so the step seems to handle it."
+    name, rows = stored or ("", [])
+    if rows:
+        outcome = f"In {name}, the rows with such a value are {listed(rows, LISTED)}. {outcome}"
+    return INPUT_NON_FINITE.finding(
+        f"{hole.name} holds {hole.value} at row {hole.row}{inside} of {split} batch {hole.batch_idx}. {outcome}",
+        subject=hole.name if split == "training" else f"{split} {hole.name}",
+        step=hole.step,
+        severity=None if harmful else "info",
+        row=hole.row,
+        column=column,
+        position=hole.position,
+        batch_idx=hole.batch_idx,
+        value=hole.value,
+        dataset_rows=rows[:LISTED],
+    )

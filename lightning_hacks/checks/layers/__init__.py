@@ -1,0 +1,1 @@
+"""Activations, gradients and updates, layer by layer."""

@@ -1,0 +1,246 @@
+"""Activations, gradients and updates of the wrong size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_hacks.core.findings import Rule, Verdict
+from lightning_hacks.core.symptoms import STALLED, UNSTABLE
+
+DEAD_UNITS = Rule(
+    code="dead-units",
+    severity="warning",
+    detects="A layer whose ReLUs are off for every sample, or whose tanh or sigmoid is saturated.",
+    why="Such units pass on nothing about the input and let no gradient back, so they rarely recover.",
+    fix="Check the layer's initial bias and the scale of its input. If the units died during training, lower the "
+    "learning rate or use LeakyReLU or GELU.",
+    caveat="A very sparse code may use most of its units only on samples that were not seen.",
+    explains=("no-gradient", "vanishing-gradient", *STALLED),
+)
+
+VANISHING_GRADIENT = Rule(
+    code="vanishing-gradient",
+    severity="warning",
+    detects="Gradients that shrink layer by layer towards the input, or that are tiny in every layer.",
+    why="The early layers learn far more slowly than the late ones, or not at all.",
+    fix="Use ReLU or GELU with He initialisation, and add normalisation layers or residual connections.",
+    caveat="Adam rescales small gradients, and may get such a model to train in the end.",
+    explains=STALLED,
+)
+
+EXPLODING_GRADIENT = Rule(
+    code="exploding-gradient",
+    severity="warning",
+    detects="Gradients that dwarf the weights, or that grow a thousandfold during the run.",
+    why="Plain SGD diverges. Adam hides the size, but then remembers it and takes tiny steps for a long time.",
+    fix="Add normalisation layers or scale down the initial weights, standardise inputs and targets, and set "
+    "gradient_clip_val.",
+    caveat="A model whose layers are meant to put out large values has large gradients, which Adam does not mind.",
+    explains=("initial-loss", *UNSTABLE, *STALLED),
+)
+
+UPDATE_RATIO = Rule(
+    code="update-ratio",
+    severity="warning",
+    detects="Optimizer steps that rewrite the weights, or that are too small to move them within the run.",
+    why="A step should change a layer by about 0.1% to 1%. Far more undoes its learning; far less learns nothing.",
+    fix="Change the learning rate.",
+    caveat="Fine-tuning may be meant to barely move the weights.",
+    explains=("dead-units", "exploding-gradient", "vanishing-gradient", "no-gradient", *UNSTABLE, *STALLED),
+)
+
+DEAD = 0.8  # of a layer's ReLUs. Healthy plain MLPs reach half, and a decoder of few distinct codes 0.7
+SATURATED_AT_START, SATURATED = 0.6, 0.9  # of the values; training drives healthy tanh units outwards
+LUCK = 1.55  # over the root of the width: what a narrow layer adds to a half by chance, once in 1,000 times
+ONE_SIDED = 3.3  # standard errors by which dead units outnumber those always on; by chance once in 2,000 times
+NARROW, DEAD_AT_START = 32, 0.7  # up to this width, such a one-sided share counts without the margin for luck
+FEWEST_UNITS = 8  # narrower layers, such as those that squeeze channels, can be all off by chance
+FEWEST_SAMPLES = 32  # a unit that is on for 1 sample in 8 is then seen with a probability of 0.99
+FADED = 1e-4  # first layers' gradient over the largest; sigmoid layers lose about 7x each and default ReLU layers 2.5x
+GRADUAL = 100  # what must be left of that fall without its largest drop, which a gate near zero explains
+TINY = 1e-7  # gradient over weights: below float32's resolution at any usual learning rate
+HUGE = 1e4  # gradient over weights; a loss summed over a batch of images gives several hundred
+LARGE, AMPLIFIED = 10, 30  # a smaller ratio counts if signals also grow this much through the layers
+SURGE = 1e3  # over the largest earlier gradient norm
+REWRITE = 0.7  # of a layer in one step. Adam's first step, its largest, gives 0.4 at a rate of 0.01 and a width of 512
+OVERWRITE, FRESH = 0.25, 2  # pretrained weights are large: less of them counts if it is twice a default initialisation
+RESTLESS = 0.1  # of a layer in each step, once the start is over
+CRAWL, TRAVEL = 3e-5, 0.1  # the largest update ratio, and that times all planned steps; Adam at 1e-5 gives 3e-4
+SETTLED = 16  # steps, by which Adam's large first updates are over
+PAST_WARM_UP = 100  # steps; a shorter run may be a trial that ends while the rate is still meant to be low
+
+
+class Units(NamedTuple):
+    """The activation `op` after `layer`, over `samples` samples."""
+
+    layer: str
+    op: str
+    width: int
+    samples: int
+    share: float
+    """Of ReLUs, those that were never on. Of tanh or sigmoid values, those with under 6% of the greatest slope."""
+    output: bool = False
+    always_on: int | None = None
+    """The ReLUs that were never off. Counted only before the first step."""
+
+
+class Signal(NamedTuple):
+    """The sizes of the layers' outputs, in root mean square."""
+
+    growth: float = 1.0
+    """The largest among the hidden layers, over that of the first."""
+    peak: float = 1.0
+    batch_norm: bool = False
+
+
+@dataclass
+class Step:
+    """One optimizer step, by layer, in the order in which the layers run."""
+
+    optimizer: str
+    count: int
+    lr: float | None
+    layers: list[str]
+    gradient: np.ndarray
+    weight: np.ndarray
+    """Norms. A weight's is raised to that of half a default initialisation, so that starting at zero is no fault."""
+    update: np.ndarray
+    default: np.ndarray
+    """The norm of a default initialisation."""
+
+    @property
+    def ratios(self) -> np.ndarray:
+        return self.update / self.weight
+
+    @property
+    def gradient_norm(self) -> float:
+        return float(np.linalg.norm(self.gradient))
+
+
+def dead_units(seen: list[Units], step: int) -> Iterator[Verdict]:
+    """Only the first bad layer is named, since it starves those after it."""
+    judged = [each for each in seen if each.samples >= FEWEST_SAMPLES and (each.width >= FEWEST_UNITS or each.output)]
+    yield (
+        DEAD_UNITS.passed()
+        if judged
+        else DEAD_UNITS.skipped("no trainable layer is followed by a ReLU, tanh or sigmoid")
+    )
+    saturated = SATURATED if step else SATURATED_AT_START
+    bad = [each for each in judged if (_is_dead(each) if each.op == "relu" else each.share >= saturated)]
+    yield from (DEAD_UNITS.resolved(each.layer) for each in judged if each.share < SATURATED_AT_START / 2)
+    if bad:
+        first = bad[0]
+        if first.op == "relu":
+            fix, state = None, f"{first.width} ReLUs after {first.layer} were off for all of {first.samples} samples"
+        else:
+            fix = "Scale down this layer's weights or its input. If it saturated in training, lower the learning rate."
+            state = f"{first.op} values after {first.layer} are saturated"
+        message = f"{first.share:.0%} of the {state}. Up to half is usual."
+        message += f" Later layers in the same state: {len(bad) - 1}." if len(bad) > 1 else ""
+        yield DEAD_UNITS.finding(message, subject=first.layer, fix=fix, dead_share=first.share)
+
+
+def _is_dead(units: Units) -> bool:
+    """A random initialisation leaves a unit always on as often as always off, so luck shows in both counts."""
+    if units.always_on is not None and units.width <= NARROW and units.share >= DEAD_AT_START:
+        dead = units.share * units.width
+        if dead - units.always_on >= ONE_SIDED * (dead + units.always_on) ** 0.5:
+            return True
+    return units.share >= min(1.0, max(DEAD, 0.5 + LUCK / units.width**0.5))
+
+
+def vanishing_gradient(step: Step) -> Verdict:
+    reached = step.gradient > 0
+    norms, layers = step.gradient[reached], np.array(step.layers)[reached]
+    if len(norms) < 3:
+        return VANISHING_GRADIENT.skipped("fewer than three layers have a gradient")
+    if step.count > SETTLED:
+        return VANISHING_GRADIENT.passed()
+    first, peak = int(norms[:2].argmax()), int(norms.argmax())  # of a low-rank pair, one starts with no gradient
+    rise = norms[peak] / norms[first]
+    if rise > 1 / FADED and rise / (norms[1 : peak + 1] / np.maximum.accumulate(norms)[:peak]).max() > GRADUAL:
+        message = (
+            f"The gradient norm falls from {norms[peak]:.2g} at {layers[peak]} to {norms[0]:.2g} at {layers[0]}, over "
+            f"{peak} layers. In a healthy network it stays within about 100x."
+        )
+        return VANISHING_GRADIENT.finding(message, subject=str(layers[0]), ratio=norms[0] / norms[peak])
+    ratios = norms / step.weight[reached]
+    if step.count == 1 and reached.all() and ratios.max() < TINY:
+        message = f"No layer's gradient is above {ratios.max():.1g} of its weights, where 0.01 to 1 is usual."
+        fix = "Scale up the initial weights, as He initialisation does, and check that nothing scales the loss down."
+        return VANISHING_GRADIENT.finding(message, subject=str(layers[0]), fix=fix, ratio=ratios.max())
+    return VANISHING_GRADIENT.passed()
+
+
+def exploding_gradient(step: Step, earlier: list[Step], signal: Signal, clipped: bool) -> Verdict:
+    """With BatchNorm, gradients grow towards the input in healthy networks too, and the layers' own scale absorbs it.
+
+    A gradient that no layer amplifies has its size from the units of the loss. That does no harm where Adam, clipping
+    or a small learning rate keeps the step in bounds.
+    """
+    norm, worst = step.gradient_norm, int(step.gradient.argmax())
+    ratio = norm / np.linalg.norm(step.weight)
+    backward = step.gradient[worst] / step.gradient[-1] if step.gradient[-1] else 1.0
+    amplified = max(signal.growth, 1.0 if signal.batch_norm else backward) > AMPLIFIED
+    harmless = max(signal.peak, backward) <= AMPLIFIED and _typical(step)[0] <= REWRITE
+    before = max((each.gradient_norm for each in earlier), default=0.0)
+    message = f"The gradient norm is {norm:.3g}, largest at {step.layers[worst]}"
+    if (ratio > HUGE and not harmless) or (ratio > LARGE and amplified):
+        message += f". That is {ratio:.3g} times the norm of the weights, where under 10 is usual."
+        message += f" Activations grow {signal.growth:.3g}-fold through the layers." * (signal.growth > AMPLIFIED)
+        severity = None
+    elif len(earlier) > 2 and norm > SURGE * before > 0 and ratio > 1:
+        message += f". Earlier in the run it was at most {before:.3g}."
+        severity = "info" if clipped else EXPLODING_GRADIENT.severity
+    else:
+        return EXPLODING_GRADIENT.passed()
+    return EXPLODING_GRADIENT.finding(message, subject=step.optimizer, severity=severity, norm=norm, ratio=ratio)
+
+
+def large_updates(step: Step, earlier: list[Step]) -> Verdict:
+    """A lone linear layer may rightly jump to its solution, so one step counts only against several layers."""
+    typical, layer = _typical(step)
+    drowned = typical > OVERWRITE and np.median(step.update / step.default) > FRESH
+    once = (typical > REWRITE or drowned) and np.count_nonzero(step.update) > 1
+    still = bool(earlier) and earlier[-1].count >= SETTLED and min(typical, _typical(earlier[-1])[0]) > RESTLESS
+    if not (once or still):
+        return UPDATE_RATIO.passed()
+    message = (
+        f"One step of {step.optimizer}{_at_rate(step)} changed a typical layer by {typical:.0%} of its size, and "
+        f"{layer} by {step.ratios.max():.0%}. About 0.1% to 1% is usual."
+    )
+    fix = "Divide the learning rate by 10 to 100."
+    return UPDATE_RATIO.finding(message, subject=step.optimizer, fix=fix, ratio=typical, lr=step.lr)
+
+
+def past_warm_up(steps: list[Step], may_rise: bool, ended_after: int) -> bool:
+    """Whether the learning rate has had its chance to rise."""
+    rates = [step.lr or 0.0 for step in steps]
+    steady = max(rates) == min(rates) and not may_rise
+    return (steps[-1].count >= SETTLED and (steady or rates[-1] < max(rates))) or ended_after >= PAST_WARM_UP
+
+
+def small_updates(steps: list[Step], planned: int) -> Verdict:
+    """Judged by the fastest layer on its fastest step, so that slow backbones and decayed rates pass."""
+    step = max(steps, key=lambda each: each.ratios.max())
+    peak, layer = step.ratios.max(), step.layers[step.ratios.argmax()]
+    if not 0 < peak < min(CRAWL, TRAVEL / planned):
+        return UPDATE_RATIO.passed()
+    message = (
+        f"A step of {step.optimizer}{_at_rate(step)} changes no layer by more than {peak:.1g} of its size ({layer}), "
+        f"where about 1e-3 is usual. {planned:,} such steps move it by at most {peak * planned:.2%}."
+    )
+    fix = f"Multiply the learning rate by about {10 ** round(np.log10(1e-3 / peak)):,}."
+    return UPDATE_RATIO.finding(message, subject=step.optimizer, fix=fix, ratio=peak, lr=step.lr)
+
+
+def _typical(step: Step) -> tuple[float, str]:
+    """The geometric median among the layers that moved, and the layer that moved most."""
+    moved = step.ratios[step.update > 0]
+    return float(np.exp(np.median(np.log(moved)))) if len(moved) else 0.0, step.layers[step.ratios.argmax()]
+
+
+def _at_rate(step: Step) -> str:
+    return "" if step.lr is None else f" at a learning rate of {step.lr:.3g}"

@@ -1,0 +1,127 @@
+"""Layers that do not train: no gradient reaches them, no optimizer moves them, or old gradients stay."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from lightning_hacks.core.findings import Finding, Rule, Verdict
+from lightning_hacks.core.symptoms import STALLED, UNSTABLE
+from lightning_hacks.core.wording import listed
+
+NO_GRADIENT = Rule(
+    code="no-gradient",
+    severity="error",
+    detects="A layer that is in an optimizer and that no gradient reaches during the first steps.",
+    why="The layer keeps its initial weights, while the rest of the model makes up for it as best it can.",
+    fix="Remove the detach(), no_grad, .data or argmax between it and the loss. If it should not learn, freeze it with "
+    "requires_grad_(False).",
+    caveat="A layer may join the loss later in the run. The finding is then marked as resolved.",
+    explains=("vanishing-gradient", *STALLED),
+)
+
+NOT_OPTIMIZED = Rule(
+    code="not-optimized",
+    severity="error",
+    detects="Trainable weights that no optimizer holds, layers kept in a plain list, and steps that change no weight.",
+    why="These weights stay as they were initialised, however long the run.",
+    fix="Give them to the optimizer, with add_param_group if they are unfrozen later. If they should not learn, freeze "
+    "them with requires_grad_(False), which also saves their gradients.",
+    caveat="Weights may be left out on purpose without being frozen, and an optimizer may be meant to start late.",
+    explains=("stale-gradient", "update-ratio", *STALLED),
+)
+
+STALE_GRADIENT = Rule(
+    code="stale-gradient",
+    severity="error",
+    detects="Gradients that are not cleared between one optimizer step and the next.",
+    why="Each step applies the sum of all earlier gradients, like a momentum that never decays.",
+    fix="Call zero_grad() on this optimizer once after each step, before the next backward pass.",
+    caveat="A hand-written method may keep gradients across steps on purpose.",
+    explains=("exploding-gradient", "update-ratio", "dead-units", *UNSTABLE, *STALLED),
+)
+
+CUT_STEPS = 2  # a graph that is cut on two steps running is cut in the code
+IDLE_STEPS = 16  # by then layers behind a zero-initialised one have a gradient, and alternating branches have run
+STALE_STEPS = 2  # steps in a row, since one may follow a backward pass that was made for another purpose
+
+Cause = Literal["cut", "zero", "discarded", "unused", "unknown"]
+_CAUSES: dict[Cause, tuple[str, str | None]] = {
+    "cut": ("The output reaches the loss, but the graph is cut on the way", None),
+    "zero": (
+        "The gradient is computed and is exactly 0",
+        "Look for round, sign or a product with 0 on the way to the loss, for dead units, for a softmax over one "
+        "value, and for two layers in a row that start at zero.",
+    ),
+    "discarded": (
+        "The output is computed and does not reach the loss as a tensor",
+        "Use the result, with no .item() or .numpy() on the way. If the layer is spare, freeze or remove it.",
+    ),
+    "unused": ("The step never calls it", "Call it in forward. If the layer is spare, freeze or remove it."),
+    "unknown": ("The loss does not depend on it through autograd", None),
+}
+
+
+class Idle(NamedTuple):
+    """A layer that has had no gradient."""
+
+    layer: str
+    cause: Cause
+    excused: bool
+    """Whether it looks meant: a teacher, an expert that was not chosen, or a spare part of a library's model."""
+
+
+def no_gradient(idle: list[Idle], steps: int, final: bool = False) -> Iterator[Finding]:
+    """One finding for each cause, under the name of its first layer."""
+    for cause, excused in dict.fromkeys((each.cause, each.excused) for each in idle):
+        if steps >= (CUT_STEPS if cause == "cut" else IDLE_STEPS // 2 if final else IDLE_STEPS):
+            layers = [each.layer for each in idle if (each.cause, each.excused) == (cause, excused)]
+            reason, fix = _CAUSES[cause]
+            message = f"{listed(layers)} had a gradient on 0 of the first {min(steps, IDLE_STEPS)} steps. {reason}."
+            severity = "info" if excused else NO_GRADIENT.severity if cause == "cut" else "warning"
+            yield NO_GRADIENT.finding(message, subject=layers[0], fix=fix, severity=severity, layers=layers[:100])
+
+
+def left_out(layers: list[str], parameters: int, total: int) -> Finding:
+    message = (
+        f"Gradients reach {listed(layers)}, but no optimizer holds these {parameters:,} of the model's {total:,} "
+        "trainable parameters, and they do not change."
+    )
+    return NOT_OPTIMIZED.finding(message, subject=layers[0], layers=layers[:100], parameters=parameters)
+
+
+def unregistered(holder: str | None, parameters: int) -> Finding:
+    place = f"are kept in {holder}, a plain container" if holder else "belong to a layer that is no attribute"
+    return NOT_OPTIMIZED.finding(
+        f"{parameters:,} parameters that the step uses {place}, so parameters() lists 0 of them. They are neither "
+        "trained nor saved.",
+        subject=holder,
+        fix="Create layers in __init__, and keep them in nn.ModuleList or nn.ModuleDict.",
+        parameters=parameters,
+    )
+
+
+def never_stepped(optimizer: str, batches: int) -> Finding:
+    message = f"{optimizer} took 0 steps in {batches} batches, and none of its weights changed."
+    fix = "Under manual optimisation, call its step() after manual_backward."
+    return NOT_OPTIMIZED.finding(message, subject=optimizer, fix=fix)
+
+
+def empty_steps(optimizer: str, steps: int, lr: float | None, has_gradient: bool) -> Finding:
+    if not has_gradient:
+        cause, fix = "It finds no gradient", "Call zero_grad() before backward and step() after it, in that order."
+    elif lr == 0:
+        cause, fix = "Its learning rate is 0", "Set a learning rate above 0."
+    else:
+        cause, fix = "It has gradients", "Check that the step is not undone, or lost to rounding in 16-bit weights."
+    message = f"The first {min(steps, IDLE_STEPS)} steps of {optimizer} changed 0 weights. {cause}."
+    return NOT_OPTIMIZED.finding(message, subject=optimizer, fix=fix, lr=lr)
+
+
+def stale_gradient(optimizer: str, stale: list[str], cleared: list[str]) -> Verdict:
+    if not stale:
+        return STALE_GRADIENT.passed()
+    message = (
+        f"On {STALE_STEPS} steps of {optimizer} in a row, backward added to the gradient that {listed(stale)} had from "
+        "the step before. It should start from 0"
+    )
+    message += f", as it does for {listed(cleared)}." if cleared else "."
+    return STALE_GRADIENT.finding(message, subject=optimizer, layers=stale[:100])

@@ -1,0 +1,122 @@
+"""The part that each layer plays in a step, which tells a cut graph from a teacher or a spare head."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_hacks.checks.layers.rules.training import Cause, Idle
+from lightning_hacks.watch.graph import feeding_layers, is_routed, live, upstream
+from lightning_hacks.watch.recording import Recording
+
+_MODEL_LIBRARIES = {"transformers", "timm", "torchvision", "torchaudio", "diffusers", "peft", "open_clip"}
+_SPARE_WORDS = ("pooler", "ema", "teacher", "target", "momentum", "averaged")
+
+
+@dataclass
+class Reach:
+    """Sets of layer names, from one recording. Without one, nothing is `known`."""
+
+    known: bool = False
+    order: dict[str, int] = field(default_factory=dict)
+    """The layers that ran."""
+    live: set[str] = field(default_factory=set)
+    """Those whose output reaches the loss as a value."""
+    tracked: set[str] = field(default_factory=set)
+    """Those that autograd connects to the loss."""
+    without_grad: set[str] = field(default_factory=set)
+    """Those that ran under `no_grad` alone."""
+    feeding: set[str] = field(default_factory=set)
+    """Those whose output goes on into a tracked layer."""
+    routed: bool = False
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Reach":
+        calls = live(recording)
+        order = dict.fromkeys(layer for call in recording.calls for layer in call.layers)
+        ends = [
+            call for loss in [*recording.backward, recording.loss] if loss is not None and (call := loss.origin.call)
+        ]
+        tracked = {call for call in upstream(ends, lambda call: not call.tracked) if call.tracked}
+        feeding = feeding_layers(tracked)
+        return cls(
+            known=bool(recording.calls),
+            order={layer: index for index, layer in enumerate(order)},
+            live={layer for call in calls for layer in call.layers},
+            tracked={layer for call in tracked for layer in call.layers},
+            without_grad=order.keys()
+            - {layer for call in recording.calls if call.grad_enabled for layer in call.layers},
+            feeding={layer for call in feeding for layer in call.layers},
+            routed=is_routed(recording),
+        )
+
+    def explain(self, root: nn.Module, idle: dict[str, bool]) -> list[Idle]:
+        """`idle` says of each layer without a gradient whether it had one of zeros."""
+        modules = dict(root.named_modules())
+        copies = _copies(modules, set(idle))
+        found = []
+        for layer, zeros in idle.items():
+            cause = self._cause(layer, zeros)
+            module = modules.get(layer, root)
+            if cause == "cut":
+                silenced, apart = layer in self.without_grad, layer not in self.feeding
+                excused = (silenced + apart + (not module.training)) > 1 or (apart and layer in copies)
+            else:
+                excused = self._is_optional(modules, layer) or (cause != "zero" and _is_spare(modules, layer, copies))
+            found.append(Idle(layer, cause, excused and (bool(self.tracked) or not self.known)))
+        return found
+
+    def _cause(self, layer: str, zeros: bool) -> Cause:
+        if zeros and (layer in self.live or not self.known):
+            return "zero"
+        if not self.known or layer in self.tracked:
+            return "unknown"
+        return "cut" if layer in self.live else "discarded" if layer in self.order else "unused"
+
+    def _is_optional(self, modules: dict[str, nn.Module], layer: str) -> bool:
+        """One of several heads or experts, which the data may not have called for yet."""
+        kinds = (nn.ModuleDict, nn.ModuleList) if self.routed else nn.ModuleDict
+        return layer not in self.live - self.tracked and any(isinstance(each, kinds) for each in _above(modules, layer))
+
+
+def _is_spare(modules: dict[str, nn.Module], layer: str, copies: set[str]) -> bool:
+    parents = list(_above(modules, layer))
+    parent = next((each for each in parents if not type(each).__module__.startswith("torch.nn")), None)
+    from_library = type(parent).__module__.partition(".")[0] in _MODEL_LIBRARIES
+    named = any(word in _SPARE_WORDS for word in layer.lower().replace("_", ".").split("."))
+    in_eval = layer in modules and not modules[layer].training
+    return from_library or named or in_eval or layer in copies
+
+
+def _above(modules: dict[str, nn.Module], layer: str) -> Iterator[nn.Module]:
+    while layer := layer.rpartition(".")[0]:
+        yield modules[layer]
+
+
+def _copies(modules: dict[str, nn.Module], idle: set[str]) -> set[str]:
+    """The idle layers inside a twin of a network that learns: a target network, or an average of the weights."""
+    parts = {}
+    for name, module in modules.items():
+        layers = [f"{name}.{inner}".strip(".") for inner, each in module.named_modules() if [*each.parameters(False)]]
+        if len(layers) > 1 and not name.rpartition(".")[2].isdigit():
+            parts[name] = layers, tuple(weight.shape for weight in module.parameters())
+    learning = Counter(shapes for layers, shapes in parts.values() if not idle.issuperset(layers))
+    return {
+        layer for layers, shapes in parts.values() if learning[shapes] and idle.issuperset(layers) for layer in layers
+    }
+
+
+def plain_holder(root: nn.Module, weight: Tensor) -> str | None:
+    """The attribute, such as `net.layers`, whose list or dict hides `weight` from `parameters()`."""
+
+    def holds(value: Any, depth: int = 0) -> bool:
+        if isinstance(value, nn.Module):
+            return any(each is weight for each in value.parameters())
+        if isinstance(value, dict | list | tuple) and depth < 3:
+            return any(holds(each, depth + 1) for each in (value.values() if isinstance(value, dict) else value))
+        return value is weight
+
+    places = ((name, key, value) for name, module in root.named_modules() for key, value in vars(module).items())
+    return next((f"{name}.{key}".strip(".") for name, key, value in places if holds(value)), None)

@@ -1,0 +1,1 @@
+"""The ranks, compared with each other."""

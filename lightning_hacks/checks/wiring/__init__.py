@@ -1,0 +1,1 @@
+"""How the model and its loss are connected."""

@@ -1,0 +1,130 @@
+"""What reaches the loss: its kind of values, its shapes and its first size."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+import torch.nn.functional as F
+
+from lightning_hacks.checks.wiring.rules.loss_inputs import Broadcast, Mismatch, Start
+from lightning_hacks.core.findings import Skip
+from lightning_hacks.watch.calls import Call
+from lightning_hacks.watch.graph import RESHAPES, live, maker, tail
+from lightning_hacks.watch.recording import Comparison, Recording
+from lightning_hacks.watch.task import Task, infer_task
+
+SLACK = 0.03  # how far a sum of probabilities is from 1, or a log-probability above 0, by rounding in bfloat16
+FEWEST_TARGETS = 4  # for a usable variance or mean loss
+_SQUASHES = {"softmax", "sigmoid"}
+_WANT_LOGITS = _SQUASHES | {"cross_entropy", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"}
+_WANT_LOGITS |= {"log_softmax", "log_sigmoid", "logsumexp"}
+_PAIRED_LOSSES = {
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "gaussian_nll_loss",
+    "poisson_nll_loss",
+    "kl_div",
+}
+_ARITHMETIC = {"sub", "rsub", "mul", "add", "div", "truediv"}
+_PASSED_ON = RESHAPES | {"getitem", "dropout"}
+
+
+def mismatches(recording: Recording) -> Iterator[Mismatch]:
+    calls = tail(recording)
+    for call in calls:
+        made = maker(call.inputs[0], _PASSED_ON) if call.inputs else call
+        if call.op in _WANT_LOGITS and made is not call and made.learned and made.op in _SQUASHES:
+            yield Mismatch(call.op, "logits", f"probabilities in [0, 1] from {made.op}", made.layer)
+        elif call.op == "binary_cross_entropy" and made.op in ("clamp", "clip") and maker(made.inputs[0]).is_layer:
+            yield Mismatch(call.op, "probabilities", "logits that are clamped to [0, 1]", made.layer)
+    for loss in recording.losses:
+        given = loss.prediction.origin.call
+        trains = given and given.learned and all(loss.prediction.shape) and any(given in each.inputs for each in calls)
+        if given and trains and (seen := _wrong_values(loss, given)):
+            yield Mismatch(loss.op, *seen, given.layer)
+    if not recording.losses and calls and _picks_raw_scores(recording):
+        yield Mismatch("The hand-written loss", "log-probabilities", "raw logits", calls[-1].layer)
+
+
+def _picks_raw_scores(recording: Recording) -> bool:
+    with suppress(Skip):
+        task = infer_task(recording)
+        if task.kind == "multiclass" and task.loss is None and recording.loss is not None:
+            picked = F.nll_loss(task.prediction.float(), task.labels()).item()
+            return picked != 0 and math.isclose(picked, recording.loss.item(), rel_tol=1e-3)
+    return False
+
+
+def _wrong_values(loss: Comparison, call: Call) -> tuple[str, str] | None:
+    """What the loss wants and what it gets, if they differ."""
+    if loss.op not in ("cross_entropy", "nll_loss", "kl_div", "ctc_loss"):
+        return None
+    values = loss.rows[0] if loss.rows else loss.prediction.read()
+    axis = 1 if loss.op in ("cross_entropy", "nll_loss") and values.ndim > 1 else -1
+    low, high = (each.item() for each in values.aminmax())
+    if low >= 0 and values.shape[axis] > 1 and (values.sum(axis) - 1).abs().max() < SLACK:
+        return "logits" if loss.op == "cross_entropy" else "log-probabilities", "probabilities that sum to 1"
+    if loss.op == "cross_entropy":
+        return None
+    if high > SLACK:
+        return "log-probabilities", f"values from {low:.3g} to {high:.3g}, where none can be above 0"
+    if loss.op == "kl_div":
+        negative = not loss.options.get("log_target") and (least := loss.target.read().min().item()) < -SLACK
+        return ("probabilities", f"a target that goes down to {least:.3g}") if negative else None
+    made = maker(call)
+    over_batch = made.settings.get("dim", made.settings.get(1)) == 0  # which is batch mixing
+    if made.op == "log_softmax" and not over_batch and values.logsumexp(axis).abs().max() > 10 * SLACK:
+        return "log-probabilities", "a log_softmax over another axis than that of the classes"
+    return None
+
+
+def broadcasts(recording: Recording) -> Iterator[Broadcast]:
+    for call in tail(recording):
+        if call.learned and len(call.shapes) > 1 and (call.op in _PAIRED_LOSSES or _looks_unmeant(call)):
+            first, second = call.shapes[:2]
+            result = torch.broadcast_shapes(first, second)
+            if math.prod(result) > max(math.prod(first), math.prod(second)):
+                yield Broadcast(call.op, (list(first), list(second), list(result)), call.layer)
+
+
+def _looks_unmeant(call: Call) -> bool:
+    """Pairwise losses broadcast a tensor against itself, or add an axis by hand to one of two learned ones."""
+    if call.op not in _ARITHMETIC or len(call.inputs) != 2:
+        return False
+    short, long = sorted(call.inputs, key=lambda each: len(each.shape))
+    if len(short.shape) == len(long.shape) or [n for n in short.shape if n > 1] != [n for n in long.shape if n > 1]:
+        return False
+    by_hand = long.op in ("unsqueeze", "getitem") and len(long.shapes[0]) < len(long.shape)
+    return maker(short, _PASSED_ON) is not maker(long, _PASSED_ON) and not (by_hand and short.learned and long.learned)
+
+
+def start(recording: Recording, task: Task) -> Start:
+    """The plain loss is computed afresh, so that weights, sums and extra terms in the user's do not matter."""
+    if not task.sources or task.loss in (None, "multi_margin_loss") or task.shape[:1] != task.target.shape[:1]:
+        raise Skip("the loss has no known level of chance")
+    if any(call.op in ("normalize", "cosine_similarity") for call in tail(recording)):
+        raise Skip("scaled cosine logits start far above chance by design")
+    task = task.excerpt()
+    if task.counted().sum() < FEWEST_TARGETS:
+        raise Skip(f"the first batch has fewer than {FEWEST_TARGETS} targets")
+    layer = next((call.layer for call in reversed(live(recording)) if call.is_layer), None)
+    size = task.prediction.abs().nanmean(dtype=torch.float32).item()
+    if task.classes:
+        return Start(plain_loss(task), layer, size, task.classes)
+    target = task.target.float()
+    return Start(plain_loss(task), layer, size, None, target.mean().item(), target.var().item())
+
+
+def plain_loss(task: Task) -> float:
+    """The unweighted mean cross-entropy against hard labels or, in regression, the mean squared error."""
+    prediction, labels = task.prediction.float(), task.labels()
+    if task.kind == "regression":
+        return (prediction - labels).square().mean().item()
+    if task.kind == "multiclass":
+        loss = F.nll_loss if task.loss == "nll_loss" else F.cross_entropy
+        return loss(prediction, labels, ignore_index=task.ignore_index).item()
+    binary = F.binary_cross_entropy if task.loss == "binary_cross_entropy" else F.binary_cross_entropy_with_logits
+    return binary(prediction, labels.float()).item()

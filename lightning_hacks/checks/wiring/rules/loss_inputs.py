@@ -1,0 +1,112 @@
+"""Faults in what a loss is given."""
+
+import math
+from typing import NamedTuple
+
+from lightning_hacks.core.findings import Finding, Rule, Verdict
+from lightning_hacks.core.symptoms import STALLED
+
+LOGIT_MISMATCH = Rule(
+    code="logit-mismatch",
+    severity="error",
+    detects="Probabilities given to a loss that wants logits, or other values to one that wants log-probabilities.",
+    why="Squashed twice, predictions cannot get confident and the loss stalls. Not normalised, it falls without limit.",
+    fix="Give the loss the last layer's raw output, and apply softmax or sigmoid only to read predictions.",
+    caveat="Scores may be bounded by a sigmoid on purpose.",
+    explains=("initial-loss", "negative-loss", "divergence", "exploding-gradient", *STALLED),
+)
+
+LOSS_BROADCAST = Rule(
+    code="loss-broadcast",
+    severity="error",
+    detects="Two tensors in the loss whose shapes broadcast to something larger than either, such as [N, 1] and [N].",
+    why="Every prediction is compared with every target, so the best that the model can do is to predict their mean.",
+    fix="Give both the same shape, with squeeze(-1) on one or unsqueeze(-1) on the other.",
+    caveat="A pairwise loss may broadcast on purpose.",
+    explains=("initial-loss", *STALLED),
+)
+
+INITIAL_LOSS = Rule(
+    code="initial-loss",
+    severity="warning",
+    detects="A first loss far above that of a model which knows nothing.",
+    why="The model starts confidently wrong. Its first steps only shrink the outputs, with large gradients.",
+    fix="Scale down the last layer's initial weights, and check the scale of the inputs and of the other layers.",
+    caveat="A pretrained head that meets new classes is confidently wrong too, and may recover quickly.",
+)
+
+EXCESS = (1.2, 4.0)  # nats above chance: as much as chance itself, within these limits. He initialisation adds about 1
+OVERSIZED = 50  # squared error over the targets' mean square: outputs seven times the size of the targets
+SMALL = 0.2  # the size of outputs under default initialisation, which is no fault however small the targets
+FAR = 30  # a target size that default initialisation, with outputs near 1, takes thousands of steps to reach
+OFF_CENTRE = 4  # squared error over variance: the outputs miss by two standard deviations
+
+_FIXES = {
+    "log-probabilities": "Apply log_softmax over the class axis first, or give raw logits to cross_entropy.",
+    "probabilities": "Apply sigmoid or softmax first, or use the form of the loss that takes logits.",
+}
+
+
+class Mismatch(NamedTuple):
+    op: str
+    wants: str
+    gets: str
+    layer: str | None
+
+
+class Broadcast(NamedTuple):
+    op: str
+    shapes: tuple[list[int], list[int], list[int]]
+    """Both operands' and their broadcast shape."""
+    layer: str | None
+
+
+class Start(NamedTuple):
+    """The first batch's cross-entropy or, without `classes`, its squared error."""
+
+    loss: float
+    layer: str | None
+    output_size: float
+    classes: int | None = None
+    target_mean: float = 0.0
+    target_variance: float = 0.0
+
+
+def logit_mismatch(seen: Mismatch) -> Finding:
+    message = f"{seen.op} wants {seen.wants}, and after {seen.layer or 'the model'} it gets {seen.gets}."
+    return LOGIT_MISMATCH.finding(message, subject=seen.layer, fix=_FIXES.get(seen.wants), op=seen.op)
+
+
+def loss_broadcast(seen: Broadcast) -> Finding:
+    first, second, result = seen.shapes
+    message = (
+        f"In the loss, {seen.op} broadcasts {first} against {second} to {result}: {math.prod(result):,} pairs where "
+        f"{max(math.prod(first), math.prod(second)):,} are expected."
+    )
+    return LOSS_BROADCAST.finding(message, subject=seen.layer, shapes=seen.shapes)
+
+
+def initial_loss(start: Start) -> Verdict:
+    if not math.isfinite(start.loss):
+        return INITIAL_LOSS.skipped("the first loss is not finite")
+    fix = None
+    cause = f"The outputs of {start.layer or 'the model'} have a typical size of {start.output_size:.3g}"
+    if start.classes:
+        chance = math.log(start.classes)
+        high = start.loss > chance + min(max(chance, EXCESS[0]), EXCESS[1])
+        message = (
+            f"The first loss is {start.loss:.3g}, and chance for {start.classes} classes is {chance:.2f}. {cause}."
+        )
+    else:
+        chance = start.target_variance
+        square = chance + start.target_mean**2
+        high = start.loss > OVERSIZED * max(square, SMALL**2)
+        if not high and square > FAR**2 and start.loss > OFF_CENTRE * chance:
+            high, fix = True, "Standardise the targets, or start the last layer's bias at their mean."
+        message = (
+            f"The first squared error is {start.loss:.3g}, and guessing the mean gives {chance:.3g}. {cause}, and the "
+            f"targets have mean {start.target_mean:.3g} and std {math.sqrt(chance):.3g}."
+        )
+    if not high:
+        return INITIAL_LOSS.passed()
+    return INITIAL_LOSS.finding(message, subject=start.layer, fix=fix, loss=start.loss, chance=chance)

@@ -1,0 +1,94 @@
+"""Faults of models that predict the next token or value."""
+
+from typing import NamedTuple
+
+from lightning_hacks.core.findings import Rule, Verdict
+from lightning_hacks.core.symptoms import STALLED
+
+CAUSAL_LEAK = Rule(
+    code="causal-leak",
+    severity="error",
+    detects="A next-step prediction that changes when the step that it predicts, or a later one, is changed.",
+    why="The model learns to copy the answer from its input. The loss looks excellent, and generation fails.",
+    fix="Pass a causal mask, and check its direction and diagonal. Pad convolutions on the left only, and use no "
+    "bidirectional layer or statistic over time.",
+    caveat="A model may be meant to see the whole sequence although its target is that sequence shifted by one.",
+    explains=("too-easy", "plateau"),
+)
+
+LABEL_SHIFT = Rule(
+    code="label-shift",
+    severity="error",
+    detects="Next-token labels that are shifted twice or not at all, or padding that counts in the loss.",
+    why="The model learns to copy its input, to skip a token or to predict padding, and the loss hides it.",
+    fix="Shift the labels exactly once. Hugging Face's causal models do it themselves: give them labels=input_ids.",
+    caveat="A head may be meant to predict two tokens ahead.",
+    explains=("too-easy", *STALLED, "class-imbalance"),
+)
+
+PADDING = 0.05  # of the counted labels; above what one closing token a sequence or a chance repeat explains
+
+
+class Sight(NamedTuple):
+    """What a sequence model sees, from a change to `source` at `position` and after."""
+
+    source: str
+    shift: int
+    """Target t is the source's element t + shift."""
+    position: int
+    first_changed: int
+    first_counted: int
+    """The first changed prediction among those that the loss counts."""
+    trimmed: bool
+    """Whether there are fewer predictions than source elements."""
+    tokens: bool
+    ahead: bool
+    """Whether the model is fed the source in one form only, and the targets are ahead of that."""
+
+    @property
+    def lead(self) -> int:
+        """How far a target is ahead of the last element that its prediction sees. It should be 1."""
+        return self.first_changed + self.shift - self.position
+
+
+def causal_leak(sight: Sight) -> Verdict:
+    predicted = sight.first_counted + sight.shift
+    if predicted > sight.position:
+        return CAUSAL_LEAK.passed()
+    if not sight.ahead:
+        return CAUSAL_LEAK.skipped("the targets are not ahead of the inputs, or an encoder reads them too")
+    message = (
+        f"Changing {sight.source} from position {sight.position} on changed the prediction of position {predicted}. "
+        f"Only predictions of position {sight.position + 1} and later may depend on it."
+    )
+    return CAUSAL_LEAK.finding(message, subject=sight.source, position=sight.position, predicted=predicted)
+
+
+def label_shift(sight: Sight) -> Verdict:
+    if not sight.tokens:
+        return LABEL_SHIFT.skipped("not a next-token model")
+    backwards = sight.lead == -1 and (sight.shift < 0 or sight.trimmed)  # otherwise a window of three may explain it
+    if sight.lead == 2:
+        outcome = "the labels are shifted twice, and the model learns to skip a token"
+    elif (sight.lead == 0 or backwards) and sight.first_changed and not sight.ahead:
+        outcome = f"the labels are {'shifted backwards' if sight.lead else 'not shifted'}, and the model learns to copy"
+    else:
+        return LABEL_SHIFT.passed()
+    message = (
+        f"The prediction that has read {sight.source} up to position {sight.position} is scored against token "
+        f"{sight.position + sight.lead}, not {sight.position + 1}: {outcome}."
+    )
+    return LABEL_SHIFT.finding(message, subject=sight.source, lead=sight.lead)
+
+
+def counted_padding(token: int, share: float) -> Verdict:
+    if share < PADDING:
+        return LABEL_SHIFT.passed()
+    return LABEL_SHIFT.finding(
+        f"{share:.0%} of the labels in the loss are padding (token {token}) that follows padding. None should be.",
+        subject="padding",
+        severity="warning",
+        fix=f"Set the labels to -100 at padded positions, or pass ignore_index={token} to the loss.",
+        token=token,
+        share=share,
+    )

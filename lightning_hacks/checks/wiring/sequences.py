@@ -1,0 +1,172 @@
+"""Line a model's targets up with its input sequence, and find how far each prediction can see."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_hacks.checks.wiring.mixing import Outputs, changes, model_inputs
+from lightning_hacks.checks.wiring.rules.sequences import Sight
+from lightning_hacks.core.findings import Skip
+from lightning_hacks.watch.calls import Call
+from lightning_hacks.watch.probe import probe
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.task import Task
+
+AGREEMENT = 0.95  # of the targets equal the shifted input; a masked model's reach 0.1 and a denoiser's about 0.85
+FEWEST = 8  # compared targets, so that agreement is no accident
+SHORTEST = 4  # positions, to leave some on each side of a change
+SPOILED = 8  # taken off the padding token's score, which changes a loss that counts it even in half precision
+
+
+class Alignment(NamedTuple):
+    """Target t is element t + `shift` of the batch tensor `name` along `axis`."""
+
+    name: str
+    source: Tensor
+    axis: int
+    length: int
+    transposed: bool
+    shift: int
+
+    def arrange(self, values: Tensor) -> Tensor:
+        """One value a target, in any shape, as [sequence, position]."""
+        shape = [*self.source.shape]
+        shape[self.axis] = self.length
+        values = values.reshape(shape[::-1]).T if self.transposed else values.reshape(shape)
+        return _rows(values, self.axis)
+
+    def agreement(self, task: Task) -> float:
+        source = _rows(self.source, self.axis)
+        start, stop = max(0, -self.shift), min(self.length, source.shape[1] - self.shift)
+        counted = self.arrange(task.counted())[:, start:stop]
+        targets = self.arrange(task.labels())[:, start:stop][counted]
+        shifted = source[:, start + self.shift : stop + self.shift][counted]
+        if len(targets) < FEWEST:
+            return 0.0
+        telling = targets != targets.mode().values  # padding or silence agrees at any shift
+        return (targets == shifted)[telling].float().mean().nan_to_num().item()
+
+
+def alignments(recording: Recording, task: Task) -> list[Alignment]:
+    """For each input that the targets repeat, the best fit."""
+    inputs = model_inputs(recording) if task.sources and task.kind != "binary" else {}
+    found = [each for name, source in inputs.items() if (each := _aligned(name, source, task))]
+    if not found:
+        raise Skip("not a next-token model")
+    return found
+
+
+def _aligned(name: str, source: Tensor, task: Task) -> Alignment | None:
+    """A shift of one wins a tie."""
+    scored = [(each.agreement(task), each) for each in _candidates(name, source.to(task.target.device), task)]
+    score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
+    return best if score >= AGREEMENT else None
+
+
+def _is_ahead(aligned: Alignment, recording: Recording, task: Task) -> bool:
+    """A decoder may shift its input itself. A sequence autoencoder takes it in twice, once whole."""
+    fed = [
+        _aligned(aligned.name, entry.value.read(), task) for entry in recording.entries if aligned.name in entry.sources
+    ]
+    forms = {(each.shift, each.source.numel()) for each in fed if each} or {(aligned.shift, 0)}
+    return len(forms) == 1 and forms.pop()[0] > 0
+
+
+def _candidates(name: str, source: Tensor, task: Task) -> Iterator[Alignment]:
+    tokens = task.kind == "multiclass"
+    if source.is_floating_point() == tokens or source.layout is not torch.strided:
+        return
+    for axis in reversed(range(source.ndim)):
+        size = source.shape[axis]
+        length, rest = divmod(task.labels().numel() * size, source.numel() or 1)
+        if rest or not SHORTEST <= length <= size:
+            continue
+        near = (1, 0, 2, -1) if tokens else (1,)
+        continuation = (size - length,) if tokens else ()  # the targets follow a prompt in the same rows
+        for shift in near if size - length <= 2 else continuation:
+            for transposed in (False, True)[: 2 if source.ndim == 2 else 1]:
+                yield Alignment(name, source, axis, length, transposed, shift)
+
+
+def _rows(values: Tensor, axis: int) -> Tensor:
+    return values.movedim(axis, -1).reshape(-1, values.shape[axis])
+
+
+def sight(recording: Recording, task: Task) -> Sight:
+    """An encoder's input may repeat the targets too, so the input that is nearest to healthy speaks for the model."""
+    found = alignments(recording, task)
+    outputs = Outputs(recording, task, [task.output])
+    seen = [_sight(recording, task, outputs, each) for each in found]
+    best, altered = min(seen, key=lambda each: (abs(each[0].lead - 1), not each[0].ahead))
+    if best.lead != 1:
+        outputs.require_trustworthy(altered)
+    return best
+
+
+def _sight(recording: Recording, task: Task, outputs: Outputs, aligned: Alignment) -> tuple[Sight, dict[str, Tensor]]:
+    counted, labels = aligned.arrange(task.counted()), aligned.arrange(task.labels())
+    tokens = task.kind == "multiclass"
+    padding = _padding_token(labels) if tokens else None
+    real = counted if padding is None else counted & (labels != padding)
+    position = max(2, min(int(real.nonzero()[:, 1].median()), aligned.length - 3) + aligned.shift)
+    altered = aligned.source.clone()
+    later = altered.movedim(aligned.axis, 0)[position:]
+    later.copy_(_other_tokens(later, labels[real]) if tokens else later + aligned.source.std())
+    other = {aligned.name: altered.to(recording.batch[aligned.name].device)}
+    changed = changes(outputs.before[0], outputs.given(other)[0])
+    changed = changed.any(1) if tokens else changed
+    if changed.numel() != labels.numel():
+        raise Skip("predictions and targets differ in shape")
+    changed = aligned.arrange(changed)
+    trimmed = aligned.length < aligned.source.shape[aligned.axis]
+    firsts, ahead = (_first(changed), _first(changed & counted)), _is_ahead(aligned, recording, task)
+    return Sight(aligned.name, aligned.shift, position, *firsts, trimmed, tokens, ahead), other
+
+
+def _first(changed: Tensor) -> int:
+    return min(changed.any(0).nonzero().flatten().tolist(), default=changed.shape[1])
+
+
+def _other_tokens(ids: Tensor, vocabulary: Tensor) -> Tensor:
+    """Swap each ordinary token for the next one in use. Padding stays, since masks and lengths may be made from it."""
+    used = vocabulary.unique().to(ids.dtype)
+    following = used[torch.searchsorted(used, ids.contiguous(), right=True) % len(used)]
+    return torch.where(torch.isin(ids, used), following, ids)
+
+
+def _padding_token(labels: Tensor) -> int | None:
+    """A token that fills the end, or the start, of some rows and that no other token ever follows there."""
+    labels = labels[:, (labels >= 0).any(0)]  # a shift may have added a column of ignored labels
+    for rows in (labels, labels.flip(1)) if labels.shape[1] > 1 else ():
+        token = int(rows[:, -1].mode().values)
+        is_token = rows == token
+        if (
+            token >= 0
+            and is_token[:, -2].any()
+            and not (is_token[:, :-1] & ~is_token[:, 1:] & (rows[:, 1:] >= 0)).any()
+        ):
+            return token
+    return None
+
+
+def counted_padding(recording: Recording, task: Task) -> tuple[int, float] | None:
+    """The padding token, and its repeats' share of the loss's labels. They count if their scores sway the loss."""
+    aligned = alignments(recording, task)[0]
+    labels, counted = aligned.arrange(task.labels()), aligned.arrange(task.counted())
+    if task.kind != "multiclass" or recording.loss is None or (token := _padding_token(labels)) is None:
+        return None
+    repeats = (labels[:, 1:] == token) & (labels[:, :-1] == token) & counted[:, 1:]
+    if not repeats.any():
+        return token, 0.0
+    is_padding = task.labels() == token
+
+    def spoil(call: Call, output: Tensor) -> None:
+        if call is task.output.origin.call:
+            task.arrange(output).select(1, token).sub_(SPOILED * is_padding)
+
+    recording.tape.verify([recording.loss])
+    if torch.equal(*probe(recording, [recording.loss]), *probe(recording, [recording.loss], watcher=spoil)):
+        return token, 0.0
+    return token, (repeats.sum() / counted.sum().clamp(min=1)).item()

@@ -1,0 +1,36 @@
+"""`LightningCLI`, with refusals that are short and name the nearest valid option."""
+
+import re
+import sys
+from typing import Any, NoReturn
+
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lightning_hacks.core.findings import unknown
+
+_UNKNOWN_OPTION = re.compile(r"(?:[Oo]ption '|[Uu]nrecognized arguments: --)([\w.]+)")
+_NEAREST = re.compile(r"Unknown .* Did you mean .*")
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """jsonargparse tries each class with a parser of its own, and lists every type that a value failed to be."""
+        if nearest := _NEAREST.search(message):
+            message = nearest[0]
+        elif option := _UNKNOWN_OPTION.search(message):
+            parser: Any = self._subcommands_action.choices["fit"] if self._subcommands_action else self
+            message = unknown("option", option[1].removeprefix("fit."), [action.dest for action in parser._actions])
+        if not self.exit_on_error:
+            super().error(message, ex)
+        print(f"lightning-hacks fit: {message}", file=sys.stderr)
+        sys.exit(2)
+
+
+class CLI(LightningCLI):
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            if not str(error).startswith("Does not validate"):
+                raise
+            self.parser.error(re.findall(r"^  - (.+)", str(error), re.MULTILINE)[0])

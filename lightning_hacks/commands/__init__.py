@@ -1,1 +1,0 @@
-"""The subcommands of `lightning-hacks`, one to a module."""

@@ -1,0 +1,1 @@
+"""The callbacks that act on a run."""

@@ -1,0 +1,150 @@
+"""One run's findings, check statuses and series, and their stored form, `report.json`."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from lightning_hacks.core import files
+from lightning_hacks.core.catalog import catalog
+from lightning_hacks.core.findings import SEVERITIES, Check, Finding, Resolution, Verdict
+
+FORMAT = 1
+
+
+@dataclass
+class Record:
+    """What is known of one run. `sections` holds the report's other top-level keys, such as `curves`."""
+
+    findings: list[Finding] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    best: dict[str, Any] | None = None
+    gaps: dict[str, Any] | None = None
+    sections: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, verdicts: Iterable[Verdict]) -> list[Finding]:
+        """Take in verdicts, and return the findings that are news: new, back again, or more severe than before."""
+        news = []
+        for verdict in verdicts:
+            if isinstance(verdict, Check):
+                self._set_status(verdict)
+            elif isinstance(verdict, Resolution):
+                if (known := self._find(verdict)) and known.resolved_at is None:
+                    known.resolved_at = verdict.step
+            elif finding := self._note(verdict):
+                news.append(finding)
+        if news:
+            self._link_causes()
+        return news
+
+    def causes(self) -> list[tuple[Finding, list[Finding]]]:
+        """Each finding that no other explains, with those that it explains. Open and severe ones come first."""
+        roots = [finding for finding in self.findings if finding.caused_by is None]
+        roots.sort(key=lambda finding: (finding.resolved_at is not None, SEVERITIES.index(finding.severity)))
+        effects = {root.code: [each for each in self.findings if each.caused_by == root.code] for root in roots}
+        return [(root, effects.pop(root.code, [])) for root in roots]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON values, which a `weights_only` checkpoint can hold too."""
+        findings, checks = [asdict(each) for each in self.findings], [asdict(each) for each in self.checks]
+        core = {"format": FORMAT, "findings": findings, "checks": checks, "best": self.best, "gaps": self.gaps}
+        return plain(core | self.sections)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
+
+    @classmethod
+    def from_dict(cls, stored: Any) -> "Record":
+        if not isinstance(stored, dict) or not {"format", "findings", "checks"} <= stored.keys():
+            raise ValueError("not a report: it lacks 'format', 'findings' or 'checks'")
+        sections = dict(stored)
+        if (found := sections.pop("format")) != FORMAT:
+            raise ValueError(f"report format {found!r}, and this release reads {FORMAT}: upgrade lightning_hacks")
+        findings = [_build(Finding, each) for each in sections.pop("findings")]
+        checks = [_build(Check, each) for each in sections.pop("checks")]
+        return cls(findings, checks, sections.pop("best", None), sections.pop("gaps", None), sections)
+
+    def _find(self, like: Finding | Resolution) -> Finding | None:
+        return next((each for each in self.findings if (each.code, each.subject) == (like.code, like.subject)), None)
+
+    def _note(self, finding: Finding) -> Finding | None:
+        """A finding that recurs keeps its first step and takes the latest words and evidence."""
+        self._set_status(Check(finding.code, "fired"))
+        known = self._find(finding)
+        if known is None:
+            self.findings.append(replace(finding))
+            return self.findings[-1]
+        worse = SEVERITIES.index(finding.severity) < SEVERITIES.index(known.severity)
+        is_news = worse or known.resolved_at is not None
+        vars(known).update(
+            vars(replace(finding, step=finding.step if worse else known.step, caused_by=known.caused_by))
+        )
+        return known if is_news else None
+
+    def _set_status(self, check: Check) -> None:
+        """A pass outranks a skip, but a check that broke half-way has not cleared the run."""
+
+        def weight(check: Check) -> tuple[bool, bool, bool]:
+            return check.status == "fired", check.voided, check.status == "passed"
+
+        for index, known in enumerate(self.checks):
+            if known.code == check.code:
+                self.checks[index] = max(check, known, key=weight)
+                return
+        self.checks.append(check)
+
+    def _link_causes(self) -> None:
+        """Point each finding at the root of the chain of findings that explains it."""
+        rules = catalog()
+        loud = [each for each in self.findings if each.severity != "info" and each.code in rules]
+
+        def root(finding: Finding) -> Finding:
+            for cause in loud:
+                ended_before = cause.resolved_at is not None and cause.resolved_at < (finding.step or 0)
+                if finding.code in rules[cause.code].explains and not ended_before:
+                    return root(cause)
+            return finding
+
+        for finding in self.findings:
+            finding.caused_by = None if (cause := root(finding)) is finding else cause.code
+
+
+def _build(kind: Any, stored: Any) -> Any:
+    try:
+        return kind(**{each.name: stored[each.name] for each in fields(kind) if each.name in stored})
+    except TypeError as error:
+        raise ValueError(f"malformed {kind.__name__.lower()}: {error}") from None
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON's own types. NaN and infinity, which JSON lacks, become None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return str(value)
+
+
+def find_report(path: str | os.PathLike[str]) -> str:
+    path = os.fspath(path)
+    for candidate in (path, files.join(path, "report.json"), files.join(path, "hacks", "report.json")):
+        if files.is_file(candidate):
+            return candidate
+    raise FileNotFoundError(f"No report.json at {path}")
+
+
+def load_report(path: str | os.PathLike[str]) -> Record:
+    """Open a `report.json`, given the file, its folder, or the run folder that holds `hacks/`."""
+    file = find_report(path)
+    try:
+        return Record.from_dict(json.loads(files.read(file)))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"Cannot read {file}: {error}") from None

@@ -1,0 +1,84 @@
+"""What a Trainer plans: how long the run is and how much is left, the order of its batches, and its schedulers."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import lr_scheduler
+from torch.utils.data import SequentialSampler
+
+from lightning_hacks.watch import compat
+
+Amounts = dict[str, float]
+"""Of training, by unit: epochs, steps and seconds."""
+
+
+def describe(trainer: Any) -> dict[str, Any]:
+    """The fields of a curve's `Context` that the Trainer knows."""
+    sampler, batches = getattr(trainer.train_dataloader, "sampler", None), trainer.num_training_batches
+    is_fixed = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", None) is False
+    configs = trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []
+    return {
+        "total_steps": total_steps(trainer),
+        "epoch_points": int(batches) if is_fixed and math.isfinite(batches) else None,
+        "stepped_per_epoch": bool(configs) and all(config.interval == "epoch" for config in configs),
+    }
+
+
+def total_steps(trainer: Any) -> int | None:
+    planned = trainer.estimated_stepping_batches
+    if planned == trainer.max_steps:  # which counts the steps of every optimizer
+        planned /= max(1, len(trainer.optimizers))
+    return math.ceil(planned) if 0 < planned < math.inf else None
+
+
+def schedule_lengths(trainer: Any) -> Iterator[tuple[str, int, str, int, int]]:
+    """For each scheduler that is built to span a whole run: its name, length and interval, and the steps and epochs."""
+    steps, batches = total_steps(trainer), trainer.num_training_batches
+    if not trainer.lightning_module.automatic_optimization or not steps or not 0 < batches < math.inf:
+        return
+    epochs = math.ceil(steps / math.ceil(batches / trainer.accumulate_grad_batches))
+    spans = {
+        lr_scheduler.CosineAnnealingLR: "T_max",
+        lr_scheduler.OneCycleLR: "total_steps",
+        lr_scheduler.PolynomialLR: "total_iters",
+    }
+    for config in trainer.lr_scheduler_configs:
+        if (kind := type(config.scheduler)) in spans and config.frequency == 1:
+            yield kind.__name__, int(getattr(config.scheduler, spans[kind])), config.interval, steps, epochs
+
+
+def kept_rate(rate: Any) -> Any:
+    """A learning rate as it is now. Schedulers change one that is a tensor in place."""
+    if isinstance(rate, Tensor):
+        return rate.detach().reshape(()).clone()
+    return math.nan if rate is None else float(rate)
+
+
+def limits(trainer: Any) -> Amounts:
+    """The limits that are set, by unit."""
+    timer = _timer(trainer)
+    found = {"epochs": trainer.max_epochs, "steps": trainer.max_steps, "seconds": timer and compat.time_limit(timer)}
+    return {unit: limit for unit, limit in found.items() if limit is not None and limit > 0}
+
+
+def spent(trainer: Any) -> Amounts:
+    """What has been used of each, up to and including the current batch."""
+    timer, progress = _timer(trainer), trainer.fit_loop.epoch_loop.batch_progress
+    within = 1.0 if progress.is_last_batch else progress.current.processed / max(trainer.num_training_batches, 1)
+    return {
+        "epochs": trainer.current_epoch + within,
+        "steps": trainer.global_step,
+        "seconds": timer.time_elapsed() if timer else 0.0,
+    }
+
+
+def left_over_spent(limits: Amounts, spent: Amounts, origin: Amounts | None = None) -> float:
+    """The training still allowed, as a multiple of that done since `origin`. Infinite when no limit applies."""
+    done = {unit: spent[unit] - (origin[unit] if origin else 0) for unit in limits}
+    return min((max(limits[u] - spent[u], 0) / done[u] for u in limits if done[u] > 0), default=math.inf)
+
+
+def _timer(trainer: Any) -> Any:
+    return next((each for each in trainer.callbacks if hasattr(each, "time_remaining")), None)

@@ -1,0 +1,312 @@
+"""The callback that one Trainer's observers share: it keeps the clock, drives them, and keeps the ranks in step."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from lightning_hacks.core.findings import Check, Finding, Skip, Verdict
+from lightning_hacks.core.record import Record
+from lightning_hacks.engine import distributed
+from lightning_hacks.engine.capture import Capture
+from lightning_hacks.engine.hooks import Callback, Hooks
+from lightning_hacks.engine.publisher import Publisher
+from lightning_hacks.engine.run import WINDOW, Run
+from lightning_hacks.watch import compat
+from lightning_hacks.watch.rehearse.rehearsal import STEPS, fetches_batches
+
+_HOOKS = [name for name, member in vars(Hooks).items() if callable(member)]
+_STEP_HOOKS = ("before_batch", "before_optimizer_step", "after_batch")
+_LAST_PLACE = (sys.maxsize, 0)
+
+
+class Recorder(Callback):
+    """Sits after the user's callbacks, so that it sees what they changed, and before the checkpoint callbacks."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.run = Run(trainer)
+        self.publisher = Publisher(self.run)
+        self.observers: list[Hooks] = []
+        self.members: list[Hooks] = []
+        """The observers that `Hacks` added. Lightning does not know of them: it would poll each seven times a step."""
+        self._listeners: dict[str, list[Hooks]] = {}
+        self._awake: dict[str, list[Hooks]] = {}
+        self._training = self._unjudged = self._marked = False
+        self._silent_savers: list[Any] = []
+        self._fetches: dict[str, bool] = {}
+        self._validated_at = 0
+
+    @classmethod
+    def of(cls, trainer: Any) -> "Recorder":
+        """The Trainer's recorder. The first caller adds it, in place, since Lightning is iterating over the list."""
+        found = next((each for each in trainer.callbacks if isinstance(each, cls)), None)
+        if found is None:
+            found = cls(trainer)
+            savers = trainer.checkpoint_callbacks
+            last = max(index for index, each in enumerate(trainer.callbacks) if each not in savers)
+            trainer.callbacks.insert(last + 1, found)
+        return found
+
+    def enlist(self, observer: Hooks) -> None:
+        if observer not in self.observers:
+            observer.reset()
+            self.observers.append(observer)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.observers = [each for each in self.observers if each in (*trainer.callbacks, *self.members)]
+        self.publisher.prepare(self.observers, fitting=stage == "fit")
+        self.run.alone = False
+        compat.wrap_spawned_stage(trainer, self._run_spawned)
+
+    def _run_spawned(self, run_stage: Callable[[], Any]) -> Any:
+        """Under `ddp_spawn`, Lightning calls `on_exception` in the parent alone, which has no record."""
+        try:
+            return run_stage()
+        except BaseException as error:
+            self.on_exception(self.run.trainer, self.run.module, error)
+            raise
+
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open()
+        self.run.stage, self.run.batches, self._training = "train", 0, True
+        self._validated_at = self.run.step - 1
+        vars(self.run).pop("planned_steps", None)
+        # Lightning calls no hook for a checkpoint of weights alone, so those moments have to be foreseen.
+        self._silent_savers = [cb for cb in trainer.checkpoint_callbacks if getattr(cb, "save_weights_only", False)]
+        self.together("begin")
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        run = self.run
+        run.batches = count = run.batches + 1
+        run.probing = not count & (count - 1)
+        run.batch, run.batch_idx = _current(batch, batch_idx) if self._fetches["train"] else (batch, batch_idx)
+        self._marked = run.probing or not count % WINDOW or not run.batch_idx
+        if self._marked:
+            self._wake(everyone=True)
+        self._call("before_batch")
+        run.batch = None
+        if run.watching:
+            self._capture("train")
+
+    def _before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        capture = self.run.capture
+        if capture is not None and capture.is_over:
+            self._review("after_step")
+        with capture.paused() if capture is not None else nullcontext():
+            self._call("before_optimizer_step", optimizer)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self.run.watching:
+            self._review("after_step")
+        self._call("after_batch", outputs, batch)
+        self._unjudged = True
+        if self.run.probing or not self.run.batches % WINDOW or (self._silent_savers and self._saves_now(trainer)):
+            self.together()
+        if self._marked:
+            self._wake(everyone=False)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self.run.release()
+        if self._silent_savers and self._unjudged:
+            self.together()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self.together()
+        self._training = False
+        for observer in self._listeners["restore"]:
+            observer.restore(self.run)
+        self.together("finish")
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open()
+        run = self.run
+        run.release()  # a step that the module called off has left its capture
+        run.stage = "sanity" if trainer.sanity_checking else "test" if trainer.testing else "val"
+        if self._training:
+            interval, self._validated_at = run.step - self._validated_at, run.step
+            run.is_last_validation = trainer.should_stop or run.step + max(interval, 1) >= run.planned_steps
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        run, stage = self.run, "test" if trainer.testing else "val"
+        run.batch, run.batch_idx = _current(batch, batch_idx) if self._fetches[stage] else (batch, batch_idx)
+        run.dataloader_idx = dataloader_idx
+        self._call("before_eval_batch")
+        run.batch = None
+        if run.watching:
+            self._capture(stage)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.run.watching:
+            self._review("after_eval_step")
+        self._call("after_eval_batch", batch)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.together("after_eval")
+        self.run.stage, self.run.dataloader_idx = "train", 0
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """The progress bar has finished by now, so the summary comes last."""
+        if self.publisher.is_open:
+            self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        for member in self.members:
+            member.on_exception(trainer, pl_module, exception)
+        self.run.release()
+        if self.publisher.is_open:
+            self.run.alone, self._training = True, False
+            self.run.record.sections["crash"] = f"{type(exception).__name__}: {exception}"
+            self.together()
+            self._close()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Judge first, so that a stop comes before the file is written. The states were taken before that."""
+        if self._training and self._unjudged:
+            self.together()
+            checkpoint["callbacks"].update(
+                _states([self, *(each for each in self.observers if each not in self.members)])
+            )
+
+    @property
+    def state_key(self) -> str:
+        return "lightning_hacks"
+
+    def state_dict(self) -> dict[str, Any]:
+        """The sections stay out: they can hold samples, and checkpoints get shared."""
+        record = replace(self.run.record, sections={}).to_dict()
+        return {"folder": self.run.folder, "record": record, "members": _states(self.members)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.publisher.resume(state_dict["folder"], Record.from_dict(state_dict["record"]))
+        for member in self.members:
+            if state := state_dict["members"].get(member.state_key):
+                member.load_state_dict(state)
+
+    def _open(self) -> None:
+        if not self.publisher.is_open:
+            self._listeners = {
+                hook: [each for each in self.observers if getattr(type(each), hook) is not getattr(Hooks, hook)]
+                for hook in _HOOKS
+            }
+            steps = {stage: getattr(self.run.module, name, None) for stage, name in STEPS.items()}
+            self._fetches = {stage: callable(step) and fetches_batches(step) for stage, step in steps.items()}
+            self._wake(everyone=True)
+            self.publisher.open()
+
+    def _capture(self, stage: str) -> None:
+        run = self.run
+        watchers = [watcher for watcher in run.watching.values() if watcher]
+        run.capture = Capture(run.trainer, STEPS[stage], watchers, fetches=self._fetches[stage])
+        if stage == "train":
+            self.on_before_optimizer_step = self._before_optimizer_step
+
+    def _review(self, hook: str) -> None:
+        """Show the recording to those who asked for it."""
+        self._awake[hook] = [each for each in self._listeners[hook] if each in self.run.watching]
+        try:
+            self._call(hook)
+        finally:
+            self.run.release()
+
+    def _wake(self, *, everyone: bool) -> None:
+        """Choose who hears of the next steps. On a tiny model even a hook that returns at once can be measured."""
+        self._awake = self._listeners | {
+            hook: [each for each in self._listeners[hook] if everyone or not each.is_resting(self.run)]
+            for hook in _STEP_HOOKS
+        }
+        is_wanted = self._awake["before_optimizer_step"] or self.run.capture
+        self.on_before_optimizer_step = self._before_optimizer_step if is_wanted else None
+
+    def _close(self) -> None:
+        decided = {check.code for check in self.run.record.checks}
+        reason = "the run gave it nothing to judge" if self.run.batches else "it needs training steps"
+        rules = [rule for observer in self.observers for rule in observer.rules if rule.code not in decided]
+        self.run.record.add(rule.skipped(reason) for rule in rules)
+        self.publisher.close(lambda: self._call("describe"))
+
+    def _saves_now(self, trainer: Any) -> bool:
+        intervals = [compat.steps_between_saves(saver) for saver in self._silent_savers]
+        return any(every and trainer.global_step % every == 0 for every in intervals)
+
+    def _call(self, hook: str, *args: Any) -> None:
+        for observer in self._awake[hook]:
+            try:
+                getattr(observer, hook)(self.run, *args)
+            except Exception as error:
+                self._absorb(error, observer, hook)
+
+    def _absorb(self, error: Exception, observer: Hooks, hook: str) -> None:
+        if not isinstance(error, Skip):
+            self._listeners[hook] = [each for each in self._listeners[hook] if each is not observer]
+            self._wake(everyone=True)
+        self.run.absorb(error, observer.rules)
+
+    def together(self, *hooks: str) -> None:
+        """A point that all ranks reach: close the window, run `hooks`, share the verdicts and act on them."""
+        run = self.run
+        if self._unjudged:
+            self._unjudged, hooks = False, ("close_window", *hooks)
+        calls = [(hook, observer) for hook in hooks for observer in self.observers]
+        for index, (hook, observer) in enumerate(calls):
+            if observer in self._listeners[hook]:
+                run.place = (index, 0)
+                try:
+                    getattr(observer, hook)(run)
+                except Exception as error:
+                    self._absorb(error, observer, hook)
+        run.place = None
+        news = run.record.add(map(self._screened, self._shared_verdicts()))
+        self.publisher.update(news, lambda: self._call("describe"))
+        if news and not run.alone:
+            for observer in self._listeners["act"]:
+                observer.act(run, news)
+
+    def _shared_verdicts(self) -> list[Verdict]:
+        """All ranks' verdicts. A finding that only some of them made names the first of those."""
+        run = self.run
+        mine, run.pending = run.pending, []
+        by_rank = None if run.alone else distributed.meet(_LAST_PLACE, mine, run.trainer.strategy.root_device)
+        if by_rank is None or len(by_rank) == 1:
+            return mine
+        ranks = defaultdict(list)
+        for rank, verdicts in enumerate(by_rank):
+            for key in {(each.code, each.subject) for each in verdicts if isinstance(each, Finding)}:
+                ranks[key].append(rank)
+        shared: list[Verdict] = []
+        for rank, verdicts in enumerate(by_rank):
+            for each in verdicts:
+                found_on = [] if isinstance(each, Check) else ranks[each.code, each.subject]
+                if isinstance(each, Finding) and each.rank is None and len(found_on) < len(by_rank):
+                    each = replace(each, rank=rank, evidence=each.evidence | {"ranks": found_on})
+                if not found_on or rank == found_on[0]:
+                    shared.append(each)
+        return shared
+
+    def _screened(self, verdict: Verdict) -> Verdict:
+        if isinstance(verdict, Finding) and not all(each.screen(verdict) for each in self._listeners["screen"]):
+            return Check(verdict.code, "skipped", "ignored", voided=True)
+        return verdict
+
+
+def _current(batch: Any, batch_idx: int) -> tuple[None, int]:
+    """Under `dataloader_iter`, Lightning's hook gets the batch before the one that the step is about to fetch."""
+    return None, 0 if batch is None else batch_idx + 1
+
+
+def _states(callbacks: Iterable[Callback]) -> dict[str, Any]:
+    return {each.state_key: state for each in callbacks if (state := each.state_dict())}

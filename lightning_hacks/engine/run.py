@@ -1,0 +1,138 @@
+"""What an observer is given: the clock, the current batch, and the ways to report."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
+
+from lightning_hacks.core.findings import Check, Finding, FindingError, Rule, Skip, UsageError, Verdict
+from lightning_hacks.core.record import Record
+from lightning_hacks.engine import distributed, plan
+from lightning_hacks.engine.capture import Capture
+from lightning_hacks.render import loggers
+from lightning_hacks.watch import compat
+from lightning_hacks.watch.calls import Watcher
+from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.task import NO_TASK, Task, find_task
+
+WINDOW = 128  # batches; with a few host reads and collectives a window, both stay under 0.05 a step
+STRICT = "LIGHTNING_HACKS_STRICT"
+"""With this environment variable set to 1, an exception inside a check is raised instead of recorded."""
+
+
+class Run:
+    """One Trainer's state, shared by its observers."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.record = Record()
+        self.folder = ""
+        """Where the report goes; the same on all ranks."""
+        self.stage: Literal["train", "sanity", "val", "test"] = "train"
+        self.batches = 0
+        """The training batches of this call of `fit`, counting the current one."""
+        self.probing = False
+        """Whether this training batch is one for costly checks: the 1st, 2nd, 4th, 8th and so on."""
+        self.batch: Any = None
+        """The current batch, during `before_batch` and `before_eval_batch`. None if the step fetches its own."""
+        self.batch_idx = self.dataloader_idx = 0
+        self.pending: list[Verdict] = []
+        self.place: tuple[int, int] | None = None
+        """In a hook that all ranks run: which one, and how many gathers it has made."""
+        self.alone = False
+        """Set after a crash, when the other ranks cannot be counted on."""
+        self.is_last_validation = False
+        """Whether the Trainer's limits leave no room for another validation after this one."""
+        self.watching: dict[Any, Watcher | None] = {}
+        """The observers that want the coming step recorded."""
+        self.capture: Capture | None = None
+        self._tasks: list[Task | None] = []
+
+    @property
+    def module(self) -> Any:
+        return self.trainer.lightning_module
+
+    @property
+    def step(self) -> int:
+        """The x-axis of `self.log`. `global_step` differs from it when there are several optimizers."""
+        return compat.logging_step(self.trainer)
+
+    @cached_property
+    def planned_steps(self) -> float:
+        return plan.total_steps(self.trainer) or math.inf
+
+    def scalars(self, values: Mapping[str, float], step: int | None = None) -> None:
+        """Send values, tagged `hacks/...`, to the user's loggers. They stay out of `callback_metrics`."""
+        loggers.log_scalars(self.trainer, values, self.step if step is None else step)
+
+    def watch(self, observer: Any, watcher: Watcher | None = None) -> None:
+        """Have the coming step recorded, and then call the observer's `after_step` or `after_eval_step`."""
+        self.watching[observer] = watcher or self.watching.get(observer)
+
+    def recording(self) -> Recording:
+        """That of the step which has just run. Keep summaries of it, not its tensors."""
+        assert self.capture is not None
+        return self.capture.result()
+
+    def find_task(self) -> Task | None:
+        """The predictions and targets of the recorded step."""
+        if not self._tasks:
+            self._tasks.append(find_task(self.recording()))
+        return self._tasks[0] and replace(self._tasks[0])  # a copy, so that a large prediction is not held on to
+
+    def task(self) -> Task:
+        if (task := self.find_task()) is None:
+            raise Skip(NO_TASK)
+        return task
+
+    def release(self) -> None:
+        """Free the batch and its recording."""
+        if self.capture is not None:
+            self.capture.release()
+        self.batch = self.capture = None
+        self.watching, self._tasks = {}, []
+
+    def report(self, verdicts: Verdict | Iterable[Verdict]) -> None:
+        """Queue verdicts for the end of the window, when all ranks share them. Their step defaults to the current."""
+        for verdict in verdicts if isinstance(verdicts, Iterable) else [verdicts]:
+            if not isinstance(verdict, Check) and verdict.step is None:
+                verdict.step = self.step
+            self.pending.append(verdict)
+
+    def fired(self, code: str) -> bool:
+        """Whether a finding with this code is open, on record or queued on this rank."""
+        findings = [*self.record.findings, *(each for each in self.pending if isinstance(each, Finding))]
+        return any(each.code == code and each.resolved_at is None for each in findings)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, in rank order. Only for the hooks that all ranks run together."""
+        if self.place is None:
+            raise RuntimeError("gather is for begin, close_window, after_eval and finish")
+        if self.alone:
+            return [value]
+        self.place = (self.place[0], self.place[1] + 1)
+        values = distributed.meet(self.place, value, self.trainer.strategy.root_device)
+        if values is None:
+            raise Skip("another rank could not run this check")
+        return values
+
+    @contextmanager
+    def attempt(self, *rules: Rule) -> Iterator[None]:
+        """Run one check. If it raises, its rules are recorded as skipped and the code after it goes on."""
+        try:
+            yield
+        except Exception as error:
+            self.absorb(error, rules)
+
+    def absorb(self, error: Exception, rules: Iterable[Rule]) -> None:
+        """The one boundary between a check and the user's run."""
+        if isinstance(error, Skip):
+            self.report(rule.skipped(str(error)) for rule in rules)
+        elif isinstance(error, FindingError | UsageError) or os.environ.get(STRICT) == "1":
+            raise error
+        else:
+            reason = f"the check failed: {type(error).__name__}: {error}"
+            self.report(Check(rule.code, "skipped", reason, voided=True) for rule in rules)

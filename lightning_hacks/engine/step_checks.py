@@ -1,0 +1,3 @@
+"""A check that is one function of one watched step."""
+
+Step = check = None

@@ -1,1 +1,0 @@
-"""Tensors, modules and losses to small summaries."""

@@ -1,0 +1,230 @@
+"""Every private name of torch and Lightning that the package uses, each pinned in `test_compat.py`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import eval_frame
+from torch.utils import _python_dispatch
+
+Patch = tuple[Any, str, Callable[[Any], Any]]
+"""An owner, the name of its attribute, and a function from the attribute to its stand-in."""
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+without_torch_function = torch._C.DisableTorchFunction
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
+norms, copy_all = torch._foreach_norm, torch._foreach_copy_
+SCRIPTED = (torch._C.ScriptMethod, torch._C.ScriptFunction)
+"""Calling one of these enters TorchScript, which a function mode cannot see into."""
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return _python_dispatch._disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+@contextmanager
+def without_function_mode(mode: Any) -> Iterator[None]:
+    """Take `mode` off this thread's stack, wherever it is. It is not there inside its own handler."""
+    before = _pop_function_modes()
+    _push_function_modes([each for each in before if each is not mode])
+    try:
+        yield
+    finally:
+        stack = _pop_function_modes()
+        if mode in before:
+            stack.insert(before.index(mode), mode)
+        _push_function_modes(stack)
+
+
+def has_function_mode(mode: Any) -> bool:
+    return any(torch._C._get_function_stack_at(at) is mode for at in range(torch._C._len_torch_function_stack()))
+
+
+def _pop_function_modes() -> list[Any]:
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def _push_function_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def is_transformed() -> bool:
+    """Whether the current call is inside `vmap`, `grad` or another transform, whose tensors have no memory."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+@cache
+def arguments_of(operator: Any) -> list[tuple[str, bool]]:
+    """An operator's argument names, each with whether it is written to. Batch norm does not declare its writes."""
+    return [
+        (each.name, bool(each.alias_info and each.alias_info.is_write) or each.name in ("running_mean", "running_var"))
+        for each in (operator._schema.arguments if hasattr(operator, "_schema") else ())
+    ]
+
+
+def as_parameter(kind: type, data: Tensor, requires_grad: bool) -> Tensor:
+    """A parameter of any subclass over `data`, made without that subclass's constructor."""
+    return Tensor._make_subclass(kind, data, requires_grad)
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` was given, if this function or module came from there."""
+    if isinstance(function, eval_frame.OptimizedModule):
+        return function._orig_mod
+    return vars(function).get("_torchdynamo_orig_callable", function)
+
+
+def never_compiled(function: Any) -> Any:
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def compile_boundary(cross: Callable[[FrameType, Any], None]) -> Patch:
+    """Call `cross(frame, callback)` as a compiled function is entered, and again as it is left.
+
+    `frame` is that of torch's wrapper. `callback` is None where Dynamo is being switched off.
+    """
+
+    def stand_in(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def switched(callback: Any) -> Any:
+            prior = eval_frame.set_eval_frame(None)  # or Dynamo would compile `cross`
+            if prior is None:
+                cross(sys._getframe(2), callback)
+            eval_frame.set_eval_frame(prior)
+            return switch(callback)
+
+        return never_compiled(switched)
+
+    return eval_frame, "_maybe_set_eval_frame", stand_in
+
+
+def compiled_call(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The function and the arguments in the frame that `compile_boundary` gives."""
+    local = frame.f_locals
+    return local["fn"], local["args"], local["kwargs"]
+
+
+def drop_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if unwanted(hook)]:
+            del hooks[key]
+
+
+def is_flattened(weight: Tensor) -> bool:
+    """Whether it is a shard that has lost its layer's shape, as under the first FSDP and DeepSpeed stage 3."""
+    return hasattr(weight, "_fsdp_flattened") or is_zero_3(weight)
+
+
+def is_zero_3(weight: Tensor) -> bool:
+    return hasattr(weight, "ds_id")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a distributed tensor, or the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own buffers, in which an assignment shows."""
+    return module._buffers
+
+
+def unscales_by_itself(optimizer: Any) -> bool:
+    """A fused optimizer is handed gradients that still have the scaler's factor."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def loss_scale(scaler: Any) -> Tensor | None:
+    """On the device, where `get_scale` would wait for it."""
+    return getattr(scaler, "_scale", None)
+
+
+def forget_step(scaler: Any, optimizer: Any) -> None:
+    """Take back an `unscale_` that no step followed."""
+    scaler._per_optimizer_states.pop(id(optimizer), None)
+
+
+def reductions(metric: Any) -> dict[str, Any]:
+    """How each state of a torchmetrics metric is merged between ranks."""
+    return metric._reductions
+
+
+# Lightning
+
+
+def trainer_of(module: Any) -> Any:
+    """None where the public `module.trainer` raises."""
+    return module._trainer
+
+
+def logging_step(trainer: Any) -> int:
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def training_results(trainer: Any) -> dict[str, Any]:
+    """What `self.log` has stored in training, by hook and name. Unlike `callback_metrics`, this is no collective."""
+    return trainer.fit_loop.epoch_loop._results
+
+
+def step_value(result: Any) -> Any:
+    return result._forward_cache
+
+
+def logged_by_loop(trainer: Any) -> dict[str, Any]:
+    """The metrics of the loop that has just run. `callback_metrics` also has those of earlier ones."""
+    return trainer._results.metrics(False)["callback"]
+
+
+def hook_restorer(module: Any) -> Callable[[], None]:
+    """An exception out of a hook leaves its name on the module, where it decides what `self.log` may do."""
+    return partial(setattr, module, "_current_fx_name", module._current_fx_name)
+
+
+def wrap_spawned_stage(trainer: Any, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+    """In a spawned or forked process, have `wrapper` run the loop."""
+    if hasattr(trainer.strategy.launcher, "_start_method"):
+        trainer._run_stage = partial(wrapper, trainer._run_stage)
+
+
+def validation_source(trainer: Any) -> Any:
+    return trainer.fit_loop.epoch_loop.val_loop._data_source
+
+
+def seconds_between_validations(trainer: Any) -> float | None:
+    return getattr(trainer, "_val_check_time_interval", None)  # from Lightning 2.6 on
+
+
+def time_limit(timer: Any) -> float | None:
+    return timer._duration
+
+
+def users_sampler(sampler: Any) -> Any:
+    """Lightning wraps a sampler of the user's to split it between ranks."""
+    return sampler.dataset._sampler if type(sampler).__name__ == "DistributedSamplerWrapper" else sampler
+
+
+def uses_local_sgd(strategy: Any) -> bool:
+    return bool(getattr(strategy, "_model_averaging_period", None))
+
+
+def steps_between_saves(saver: Any) -> int:
+    return getattr(saver, "_every_n_train_steps", 0)
+
+
+def save_pending_last(saver: Any, trainer: Any) -> None:
+    """Write the `last.ckpt` that `ModelCheckpoint` would otherwise write when training ends."""
+    if getattr(saver, "save_last", None) and not saver._last_checkpoint_saved:
+        saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+
+
+def averaged_model(callback: Any) -> Any:
+    """The copy that `WeightAveraging` keeps, or None."""
+    found = getattr(callback, "_average_model", None)
+    return found if isinstance(found, torch.optim.swa_utils.AveragedModel) else None

@@ -1,0 +1,1 @@
+"""Fill a recording from a running step."""

@@ -1,0 +1,127 @@
+"""Follow the batch and the weights from call to call."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_hacks.watch.arrays import is_dense
+from lightning_hacks.watch.calls import ELEMENTWISE, Call, Origin
+from lightning_hacks.watch.nests import plain
+from lightning_hacks.watch.record.slots import SMALL, Slots, shape_of
+from lightning_hacks.watch.recording import Comparison, Entry, Recording
+
+LOSSES = {"cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"}
+LOSSES |= {name for name in dir(F) if name.endswith("_loss")}
+FEWEST_ROWS = 8  # that are kept of a large prediction; a mean loss needs a few
+EXCERPTS = 2  # large predictions of which rows are kept; a loss in chunks makes many
+_SYMMETRIC = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_PLAIN = {bool, int, float, str, torch.Size}
+
+
+class Operand(NamedTuple):
+    tensor: Tensor
+    origin: Origin
+
+
+class Flow:
+    """Fills in a recording's calls, entries and comparisons."""
+
+    def __init__(self, recording: Recording, slots: Slots) -> None:
+        self._recording, self._slots = recording, slots
+        self._weighted: Call | None = None
+        """The latest call that applied weights to data."""
+
+    def origin(self, op: str, operands: list[Operand], output: Tensor, arguments: dict[Any, Any]) -> Origin:
+        """That of a call's result, with a new `Call` unless only weights went in. The tape does not have it yet."""
+        used = operands
+        if op in ELEMENTWISE:  # a frozen mean or scale is normalisation, not a layer
+            used = [each for each in operands if each.tensor.requires_grad or not each.origin.layer] or operands
+        layer = next((each.origin.layer for each in used if each.origin.layer), None)
+        data = [each for each in used if not each.origin.layer and not self._slots.is_buffer(each.tensor)]
+        if layer and not any(each.tensor.ndim or each.origin.sources for each in data):
+            return Origin(learned=True, layer=layer)
+        sources = frozenset[str]().union(*(each.origin.sources for each in data))
+        learned = any(each.origin.learned for each in used)
+        call = _call(op, operands, output, learned, arguments)
+        self._recording.calls.append(call)
+        if op in LOSSES and len(used) > 1:
+            self._note_loss(op, used[0], used[1], call.settings | _weighting(arguments))
+        elif layer:
+            self._weighted = call
+            self._note_entry(op, layer, data[0])
+        else:
+            self._note_meeting(op, data)
+        return Origin(sources, learned, call=call)
+
+    def note_result(self, origin: Origin, output: Tensor) -> None:
+        """The call is on the tape by now."""
+        recording, call = self._recording, origin.call
+        if call and call.op in LOSSES and recording.losses and recording.losses[-1].value is None:
+            recording.losses[-1].value = self._slots.value(output, "loss")
+        elif call and call is self._weighted and origin.sources and call.shape:
+            earlier = [value for each in recording.meetings for value in (each.prediction, each.target)]
+            earlier += filter(None, (recording.last_output, recording.last_layer_output) if call.is_layer else ())
+            self._slots.forget_outputs(earlier)
+            recording.inputs |= origin.sources
+            recording.last_output = self._slots.value(output, "output")
+            recording.last_layer_output = recording.last_output if call.is_layer else recording.last_layer_output
+            recording.meetings.clear()
+
+    def _note_loss(self, op: str, prediction: Operand, target: Operand, options: dict[Any, Any]) -> None:
+        if target.origin.learned and not prediction.origin.learned and op in _SYMMETRIC:
+            prediction, target = target, prediction
+        losses = self._recording.losses
+        whole = not losses and not torch.is_grad_enabled()  # no backward follows, so it adds nothing to the peak
+        values = [self._slots.value(each.tensor, "loss", keep=whole) for each in (prediction, target)]
+        sources = frozenset() if target.origin.learned else target.origin.sources
+        losses.append(loss := Comparison(op, values[0], values[1], sources, options=options))
+        if loss.prediction.kept is None and sum(each.rows is not None for each in losses) < EXCERPTS:
+            loss.rows = _some_rows(plain(prediction.tensor), plain(target.tensor))
+
+    def _note_entry(self, op: str, layer: str, first: Operand) -> None:
+        if first.origin.sources and not first.origin.learned:
+            self._recording.entries.append(Entry(layer, op, self._slots.value(first.tensor, "entry")))
+
+    def _note_meeting(self, op: str, data: list[Operand]) -> None:
+        prediction = next((each for each in data if each.origin.learned), None)
+        for target in data:
+            if prediction and target.origin.sources and not target.origin.learned:
+                values = [self._slots.value(each.tensor, "output") for each in (prediction, target)]
+                self._recording.meetings.append(Comparison(op, values[0], values[1], target.origin.sources))
+
+
+def _call(op: str, operands: list[Operand], output: Tensor, learned: bool, arguments: dict[Any, Any]) -> Call:
+    inputs = tuple(each.origin.call for each in operands if each.origin.call)
+    return Call(
+        op,
+        shape_of(output),
+        learned,
+        inputs,
+        shapes=tuple(shape_of(each.tensor) for each in operands),
+        layers=tuple(dict.fromkeys(each.origin.layer for each in operands if each.origin.layer)),
+        after=next((each if each.is_layer else each.after for each in inputs if each.layer), None),
+        settings={key: value for key, value in arguments.items() if _is_setting(value)},
+        tracked=output.requires_grad,
+        grad_enabled=torch.is_grad_enabled(),
+    )
+
+
+def _weighting(arguments: dict[Any, Any]) -> dict[str, bool]:
+    return {"weighted": any(arguments.get(name) is not None for name in ("weight", "pos_weight"))}
+
+
+def _some_rows(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Evenly spread, and only where they are a small part of the whole."""
+    if not (is_dense(prediction) and prediction.ndim and target.shape[:1] == prediction.shape[:1]):
+        return None
+    labels_a_row = target[0].numel() if target.shape != prediction.shape or target.ndim > 2 else 1
+    count = max(math.ceil(FEWEST_ROWS / max(labels_a_row, 1)), SMALL * len(prediction) // max(prediction.nbytes, 1))
+    stride = len(prediction) // count
+    return (prediction[::stride][:count].clone(), target[::stride][:count].clone()) if stride >= 4 else None
+
+
+def _is_setting(value: Any) -> bool:
+    return type(value) in _PLAIN or (type(value) in (tuple, list) and all(type(each) is int for each in value))

@@ -1,0 +1,1 @@
+"""Run the user's code on a copy of their module."""

@@ -1,0 +1,252 @@
+"""Copy the user's objects without their bulk: tensors and large arrays share their memory with the original."""
+
+import copy
+import io
+import logging
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import cache, partial
+from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_hacks.core.findings import Skip
+from lightning_hacks.watch import compat
+
+LONG = 1000  # members from which a list or dict is data: each is then copied only when it is looked up
+ARRAYS = 2**25  # bytes of NumPy arrays that are copied; further ones are shared and cannot be written to
+_ATOMS = {bool, int, float, complex, str, bytes, range, slice, object, type(None), type(...), torch.Size}
+_SHARED = (type, ModuleType, Enum, np.generic, np.dtype, logging.Logger, threading.Thread, *weakref.ProxyTypes)
+_TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "tensorboardX", "tqdm"}
+
+
+class Inert:
+    """Stands in for what a copy must not reach, such as a logger. Whatever is done with it does nothing."""
+
+    def __init__(self, **attributes: Any) -> None:
+        vars(self).update(attributes)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __setitem__(self, *args: Any) -> None:
+        pass
+
+    __getitem__ = __enter__ = __call__
+    __exit__ = __setitem__
+
+
+class Copier:
+    """Like `copy.deepcopy`, but it runs no copying code of a plain Python class, and it follows closures.
+
+    A copied tensor is another object over the same memory, so code that may write to it must run under a `Guard`.
+    """
+
+    def __init__(self) -> None:
+        self.originals: dict[int, Tensor] = {}
+        """By the id of each copied tensor."""
+        self._memo: dict[int, tuple[Any, Any]] = {}
+        self._room = ARRAYS
+
+    def copy(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if id(value) not in self._memo:
+            self.remember(value, self.make(value))
+        return self._memo[id(value)][1]
+
+    def remember(self, value: Any, copied: Any) -> Any:
+        """Called before the members are copied, since they may lead back to `value`."""
+        self._memo[id(value)] = value, copied
+        return copied
+
+    def make(self, value: Any) -> Any:
+        package = type(value).__module__
+        if isinstance(value, _SHARED):
+            return value
+        if isinstance(value, Tensor):
+            return self.tensor(value)
+        if isinstance(value, np.ndarray):
+            return self._array(value)
+        if isinstance(value, torch.jit.ScriptModule | torch.Generator):
+            return copy.deepcopy(value)
+        if isinstance(value, FunctionType | MethodType | BuiltinFunctionType | partial | weakref.ref):
+            return self._callable(value)
+        if package.partition(".")[0] in _TRACKERS or package.startswith("torch.utils.tensorboard"):
+            return Inert()
+        if package.startswith(("torch.distributed", "torch._dynamo")) and not isinstance(value, nn.Module):
+            return value
+        if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+            return value if value.closed or not value.writable() else _discarding(value)
+        if isinstance(value, dict | list | tuple | set | deque):
+            return self._container(value)
+        return self._stream(value) if isinstance(value, Iterator) else self.instance(value, type(value))
+
+    def tensor(self, value: Tensor) -> Tensor:
+        """`.data` has a version counter of its own, so the user's graph never learns of the copy."""
+        if nn.parameter.is_lazy(value):
+            raise Skip("lazy layers have not been initialised")
+        with torch.inference_mode(False), compat.without_torch_function(), compat.without_dispatch_modes():
+            data = value.detach().clone() if value.is_inference() else value.data
+            if type(data) is Tensor and type(value) is not Tensor:
+                data = compat.as_parameter(type(value), data, value.requires_grad)
+            vars(data).update(vars(value))
+            self.originals[id(data)] = value
+            return data.requires_grad_(value.requires_grad)
+
+    def instance(self, value: Any, kind: type) -> Any:
+        """An object that cannot be copied, such as a lock or a database handle, is shared."""
+        try:
+            copied: Any = object.__new__(_without_finaliser(kind))
+        except TypeError:  # it has state in C
+            return self._rebuilt(value)
+        self._fill(value, self.remember(value, copied))
+        return copied
+
+    def _fill(self, value: Any, copied: Any) -> None:
+        if hasattr(copied, "__dict__"):
+            vars(copied).update({name: self.copy(each) for name, each in list(vars(value).items())})
+        for slot in _slots(value.__class__):
+            with suppress(AttributeError):  # not assigned
+                slot.__set__(copied, self.copy(slot.__get__(value)))
+
+    def _rebuilt(self, value: Any) -> Any:
+        try:
+            recipe: Any = (*value.__reduce_ex__(5), None)
+            build, args, state = recipe[:3]
+            copied = self.remember(value, build(*map(self.copy, args)))
+            if state is not None and hasattr(copied, "__setstate__"):
+                copied.__setstate__(self.copy(state))
+            elif state is not None:
+                self._fill(value, copied)
+        except Exception:
+            return value
+        return copied
+
+    def _array(self, value: np.ndarray) -> np.ndarray:
+        if value.nbytes <= self._room and value.flags.writeable:
+            self._room -= value.nbytes
+            return value.copy()
+        view = value.view()
+        view.flags.writeable = False
+        return view
+
+    def _container(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, tuple):
+            is_data = len(value) > LONG or not (kind is tuple or hasattr(value, "_fields"))
+            return value if is_data else tuple.__new__(kind, map(self.copy, value))
+        if kind in (list, dict) and len(value) > LONG:
+            lazy = (_LazyList if kind is list else _LazyDict)(value)
+            lazy.copier = self
+            return lazy
+        copied = self.remember(value, copy.copy(value))
+        if isinstance(value, dict | list):
+            for key, member in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                (dict if isinstance(value, dict) else list).__setitem__(copied, key, self.copy(member))
+        elif len(value) <= LONG:
+            copied.clear()
+            (copied.update if isinstance(value, set) else copied.extend)([*map(self.copy, value)])
+        self._fill(value, copied)
+        return copied
+
+    def _stream(self, value: Any) -> Any:
+        """An iterator over a list can be copied. A generator, or a loader's iterator, cannot."""
+        if type(value).__module__ in ("builtins", "itertools"):
+            return _Unavailable() if (copied := self._rebuilt(value)) is value else copied
+        return _Unavailable() if type(value).__module__.startswith("torch.") else self.instance(value, type(value))
+
+    def _callable(self, value: Any) -> Any:
+        if isinstance(value, weakref.ref):
+            return value if value() is None else weakref.ref(self.copy(value()))
+        if isinstance(value, partial):
+            return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, self.copy(value.__self__))
+        if isinstance(value, BuiltinFunctionType):  # such as the `append` of a list
+            is_bound = isinstance(value.__self__, list | dict | set | deque)
+            return getattr(self.copy(value.__self__), value.__name__) if is_bound else value
+        return self._function(value) if (plain := compat.uncompiled(value)) is value else self.copy(plain)
+
+    def rebound(self, value: Any) -> Any:
+        """A function that the user has handed us. It uses the copies of models, and all else as it was."""
+        if isinstance(getattr(value, "__self__", value), nn.Module):
+            return self.copy(value)
+        return self._function(value, nn.Module) if isinstance(value, FunctionType) else value
+
+    def _function(self, value: FunctionType, kind: type = object) -> FunctionType:
+        """With copies of what it has captured of this kind, and of the models that it names as globals."""
+        scope, closure = value.__globals__, value.__closure__ or ()
+        models = [name for name in value.__code__.co_names if isinstance(scope.get(name), nn.Module)]
+        if not (closure or models):
+            return value
+        cells = tuple(CellType() if isinstance(_content(cell), kind) else cell for cell in closure)
+        copied = FunctionType(value.__code__, dict(scope) if models else scope, None, value.__defaults__, cells)
+        copied.__kwdefaults__ = value.__kwdefaults__
+        vars(self.remember(value, copied)).update(vars(value))
+        copied.__globals__.update({name: self.copy(scope[name]) for name in models})
+        for cell, original in zip(cells, closure):
+            if cell is not original:
+                cell.cell_contents = self.copy(_content(original))
+        return copied
+
+
+class _Lazy:
+    copier: Copier
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.copier.copy(super().__getitem__(key))  # type: ignore[misc]
+
+
+class _LazyList(_Lazy, list[Any]):
+    pass
+
+
+class _LazyDict(_Lazy, dict[Any, Any]):
+    pass
+
+
+class _Unavailable:
+    def __iter__(self) -> "_Unavailable":
+        return self
+
+    def __next__(self) -> Any:
+        raise Skip("the step draws from an iterator of its own, which would lose those items: pass predict")
+
+
+def _content(cell: CellType) -> Any:
+    with suppress(ValueError):  # not assigned yet
+        return cell.cell_contents
+    return None
+
+
+def _discarding(file: io.IOBase) -> Any:
+    return open(os.devnull, "w" if isinstance(file, io.TextIOBase) else "wb")
+
+
+@cache
+def _without_finaliser(kind: type) -> type:
+    """A copy that is dropped must not close what it shares with the original."""
+    return type(kind)(kind.__name__, (kind,), {"__del__": lambda _: None}) if hasattr(kind, "__del__") else kind
+
+
+@cache
+def _slots(kind: type) -> list[Any]:
+    with_slots = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [each for base in with_slots for each in vars(base).values() if isinstance(each, MemberDescriptorType)]

@@ -1,0 +1,53 @@
+"""A model's weights: which of them train, a small fixed sample of each, and the groups that they are charted in."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+SAMPLE = 1024  # values of a tensor, which give the norm of a dense change to about 2%. Checkpoints hold such samples
+GROUPS = 40  # rows that stay readable in a chart or a table
+STATISTICS = ("running_mean", "running_var")  # how the names of a norm layer's buffers end
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    named = module.named_parameters()
+    return {name: w for name, w in named if w.requires_grad and not nn.parameter.is_lazy(w) and w.numel()}
+
+
+def held(*optimizers: Any) -> set[int]:
+    """The ids of their weights."""
+    return {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
+
+
+def sample(tensor: Tensor, count: int = SAMPLE) -> Tensor:
+    """Up to `count` real values, from the same random places each time. A small tensor's are not copied."""
+    flat = tensor.detach().reshape(-1)
+    flat = flat[_places(len(flat), count, flat.device)] if len(flat) > count else flat
+    return flat.abs() if flat.is_complex() else flat
+
+
+@cache
+def _places(size: int, count: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.random.default_rng(0).choice(size, count, replace=False)).to(device)
+
+
+def groups(layers: Sequence[str]) -> dict[str, str]:
+    """Each layer's group: the deepest level of modules that fits, or runs of neighbours where one level is too wide."""
+    paths = [layer.split(".") for layer in layers]
+    levels = [[".".join(path[:depth]) for path in paths] for depth in range(1, max(map(len, paths), default=0) + 1)]
+    fitting = [level for level in levels if len(set(level)) <= GROUPS]
+    if len(fitting) == len(levels) or (fitting and len(set(fitting[-1])) >= GROUPS // 4):
+        return dict(zip(layers, fitting[-1] if fitting else []))
+    level = levels[len(fitting)]
+    names = list(dict.fromkeys(level))
+    size = math.ceil(len(names) / GROUPS)
+    runs = [[name for _, name in run] for _, run in groupby(enumerate(names), lambda pair: pair[0] // size)]
+    merged = {name: "-".join(dict.fromkeys((run[0], run[-1]))) for run in runs for name in run}
+    return {layer: merged[name] for layer, name in zip(layers, level)}
