@@ -55,7 +55,7 @@ def any_non_finite(values: Iterable[Any]) -> bool:
 
 def norm(tensor: Tensor) -> Tensor:
     """Half-precision norms overflow, so they are taken in float32."""
-    return torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.element_size() < 4 else None)
+    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
 
 
 def on_one_device(parts: Sequence[Tensor]) -> list[Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 SAMPLE = 1024  # values of a tensor, which give the norm of a dense change to about 2%. Checkpoints hold such samples
 GROUPS = 40  # rows that stay readable in a chart or a table
+FEWEST_GROUPS = 10  # with fewer, a chart shows too little, and the next level is cut into runs instead
 STATISTICS = ("running_mean", "running_var")  # how the names of a norm layer's buffers end
 
 
@@ -43,7 +44,7 @@ def groups(layers: Sequence[str]) -> dict[str, str]:
     paths = [layer.split(".") for layer in layers]
     levels = [[".".join(path[:depth]) for path in paths] for depth in range(1, max(map(len, paths), default=0) + 1)]
     fitting = [level for level in levels if len(set(level)) <= GROUPS]
-    if len(fitting) == len(levels) or (fitting and len(set(fitting[-1])) >= GROUPS // 4):
+    if len(fitting) == len(levels) or (fitting and len(set(fitting[-1])) >= FEWEST_GROUPS):
         return dict(zip(layers, fitting[-1] if fitting else []))
     level = levels[len(fitting)]
     names = list(dict.fromkeys(level))

@@ -16,7 +16,7 @@ from torch.optim import LBFGS, SGD, Adam
 from torch.utils.checkpoint import checkpoint
 
 from lightning_hacks import LayerMonitor, ModelProbe
-from lightning_hacks.checks.layers.norms import Reading
+from lightning_hacks.checks.layers.norms import StepNorms
 from lightning_hacks.watch.weights import GROUPS, SAMPLE, groups, sample
 from tests.helpers import alarms, fit, record_of, status
 from tests.programs import Net, Program, classify, loader, mlp, pixels
@@ -175,8 +175,8 @@ def test_a_sampled_update_norm_is_near_the_true_one(rows, columns, transposed):
     weight = torch.randn(rows, columns, generator=generator)
     weight = nn.Parameter(weight.T if transposed else weight)
     update = torch.randn(weight.shape, generator=generator) * torch.linspace(0.1, 1, weight.shape[1])
-    reading = Reading({"w": weight})
+    measured = StepNorms({"w": weight})
     weight.data += update
-    reading.close()
+    measured.close()
     assert len(sample(weight)) <= 2 * SAMPLE
-    assert reading.norms()["w"].update ** 0.5 == pytest.approx(update.norm().item(), rel=0.1)
+    assert measured.norms()["w"].update ** 0.5 == pytest.approx(update.norm().item(), rel=0.1)

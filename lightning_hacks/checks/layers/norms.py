@@ -31,7 +31,7 @@ def samples(weights: Iterable[Tensor]) -> Tensor:
     return _joined([sample(weight, VALUES) for weight in weights])
 
 
-class Reading:
+class StepNorms:
     """Opened with the gradients of a step, closed after it, and brought to the host later."""
 
     def __init__(self, weights: dict[str, nn.Parameter], gradient_scale: float = 1.0) -> None:
@@ -62,7 +62,7 @@ class Reading:
 
 def _joined(parts: list[Tensor]) -> Tensor:
     joined = torch.cat(on_one_device(parts))
-    return joined.float() if joined.element_size() < 4 else joined
+    return joined.to(torch.promote_types(joined.dtype, torch.float32))
 
 
 def summed(norms: dict[str, Norms], key: Callable[[str], str] = owner) -> dict[str, Norms]:

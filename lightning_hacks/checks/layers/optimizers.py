@@ -6,39 +6,32 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_hacks.checks.layers.norms import Norms, Reading, samples, summed
-from lightning_hacks.checks.layers.rules.magnitudes import Step
+from lightning_hacks.checks.layers.norms import Norms, StepNorms, summed
+from lightning_hacks.checks.layers.rules.magnitudes import Update
 from lightning_hacks.checks.layers.rules.training import IDLE_STEPS, STALE_STEPS
+from lightning_hacks.checks.layers.rules.verdicts import OptimizerLog
 from lightning_hacks.watch import compat
 from lightning_hacks.watch.arrays import stored_values
 from lightning_hacks.watch.calls import owner
 from lightning_hacks.watch.weights import held, trainable
-
-HISTORY = 32  # measured steps that are kept: the first ones and the latest
 
 
 class Measured(NamedTuple):
     position: int
     """On the x-axis of `self.log`."""
     layers: dict[str, Norms]
-    step: Step
+    update: Update
 
 
-class Follower:
+class OptimizerTracker:
     """Sees each of an optimizer's first steps, and after those the next one whenever it is `due`."""
 
     def __init__(self, optimizer: Any, name: str) -> None:
-        self.optimizer, self.name = optimizer, name
-        self.count = 0
-        """The steps that it has seen."""
+        self.optimizer, self.log = optimizer, OptimizerLog(name, isinstance(optimizer, torch.optim.LBFGS))
         self.due = False
-        self.history: list[Step] = []
-        self.moved = False
-        self.idle: dict[str, bool] = {}
-        """The layers that have had no gradient, and whether they had one of zeros."""
-        self.stale = StaleWatch()
-        self._readings: list[tuple[Reading, int, float | None, int]] = []
-        self._open: Reading | None = None
+        self.stale = StaleWatch(self.log)
+        self._pending: list[tuple[StepNorms, int, float | None, int]] = []
+        self._open: StepNorms | None = None
         self._waiting: dict[str, nn.Parameter] = {}
         self._first: dict[str, Norms] = {}
 
@@ -48,74 +41,74 @@ class Follower:
 
     def before_step(self, module: nn.Module, scaler: Any, position: int) -> None:
         weights = self.weights(module) if self.due else {}
-        if self.count < IDLE_STEPS:
+        if self.log.count < IDLE_STEPS:
             self._note_gradients(weights)
             self.stale.before_step(weights)
         if weights:
             # Lightning leaves it to a fused optimizer to undo the scaler's factor.
             scaled = scaler is not None and compat.unscales_by_itself(self.optimizer)
-            self._open = Reading(weights, scaler.get_scale() if scaled else 1.0)
+            self._open = StepNorms(weights, scaler.get_scale() if scaled else 1.0)
             rates = [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]
-            self._readings.append((self._open, self.count + 1, max(rates, default=None), position))
+            self._pending.append((self._open, self.log.count + 1, max(rates, default=None), position))
         self.due = False
 
     def after_step(self) -> None:
-        self.count += 1
+        self.log.count += 1
         if self._open:
             self._open.close()
             self._open = None
-        if self.count == IDLE_STEPS:
+        if self.log.count == IDLE_STEPS:
             self.stale.detach()
 
     def _note_gradients(self, weights: dict[str, nn.Parameter]) -> None:
         """A layer whose gradient first turns up after the first step is one that runs on some steps only."""
-        if not self.count:
-            self._waiting, self.idle = dict(weights), dict.fromkeys(map(owner, weights), False)
+        if not self.log.count:
+            self._waiting, self.log.idle = dict(weights), dict.fromkeys(map(owner, weights), False)
         for name in [name for name, weight in self._waiting.items() if weight.grad is not None]:
             del self._waiting[name]
-            if self.count:
-                self.idle.pop(owner(name), None)
+            if self.log.count:
+                self.log.idle.pop(owner(name), None)
             else:
-                self.idle[owner(name)] = True
+                self.log.idle[owner(name)] = True
 
     def collect(self, order: dict[str, int]) -> list[Measured]:
-        """Bring readings to the host. Those that are not finite, as after a scaler's overflow, are dropped."""
+        """Bring measurements to the host. Those that are not finite, as after a scaler's overflow, are dropped."""
         found = []
-        readings, self._readings = self._readings, []
-        for reading, count, lr, position in readings:
-            if reading is self._open:  # the step crashed
+        pending, self._pending = self._pending, []
+        for measured, count, lr, position in pending:
+            if measured is self._open:  # the step crashed
                 continue
-            norms = reading.norms()
+            norms = measured.norms()
             layers = summed(norms)
             self._first = self._first or layers
-            self.idle = {name: zeros for name, zeros in self.idle.items() if self._still_idle(name, layers.get(name))}
-            self.moved |= any(each.update for each in layers.values())
+            self.log.idle = {
+                name: zeros for name, zeros in self.log.idle.items() if self._still_idle(name, layers.get(name))
+            }
+            self.log.moved |= any(each.update for each in layers.values())
             if np.isfinite([*layers.values()]).all():
                 found.append(Measured(position, layers, self._step(norms, count, lr, order)))
         return found
 
-    def remember(self, step: Step) -> None:
-        self.history = [*self.history[: HISTORY - 1], step]
-
     def _still_idle(self, name: str, now: Norms | None) -> bool:
         """Not if it has been frozen, or if it changes with no gradient, as a moving average does."""
-        return now is not None and not now.gradient and (self.idle[name] or now.weight == self._first[name].weight)
+        return now is not None and not now.gradient and (self.log.idle[name] or now.weight == self._first[name].weight)
 
-    def _step(self, norms: dict[str, Norms], count: int, lr: float | None, order: dict[str, int]) -> Step:
+    def _step(self, norms: dict[str, Norms], count: int, lr: float | None, order: dict[str, int]) -> Update:
         """Matrices speak for a layer: biases and gains have scales of their own."""
         layers = summed({name: each for name, each in norms.items() if each.default} or norms)
         names = sorted(layers, key=lambda name: order.get(name, len(order)))
         gradient, weight, update, default, size = np.array([layers[name] for name in names]).T
         floor = np.where(default, default, size)
-        return Step(self.name, count, lr, names, *np.sqrt([gradient, np.maximum(weight, floor), update, 4 * floor]))
+        return Update(
+            self.log.name, count, lr, names, *np.sqrt([gradient, np.maximum(weight, floor), update, 4 * floor])
+        )
 
 
 class StaleWatch:
     """For a few steps, a hook on one weight of each layer sees whether backward ever finds its gradient cleared."""
 
-    def __init__(self) -> None:
-        self.stale: list[str] = []
-        self.cleared: list[str] = []
+    def __init__(self, log: OptimizerLog) -> None:
+        self._log = log
         self._hooks: dict[str, Any] = {}
         self._streaks: dict[str, int] = {}
         self._found: dict[str, list[Tensor | bool]] = {}
@@ -128,7 +121,7 @@ class StaleWatch:
         for layer in [layer for layer in self._hooks if layer in found]:
             self._streaks[layer] = self._streaks[layer] + 1 if all(found[layer]) else 0
             if self._streaks[layer] in (0, STALE_STEPS):
-                (self.stale if self._streaks[layer] else self.cleared).append(layer)
+                (self._log.stale if self._streaks[layer] else self._log.cleared).append(layer)
                 self._hooks.pop(layer).remove()
 
     def detach(self) -> None:
@@ -142,14 +135,3 @@ class StaleWatch:
             self._found.setdefault(layer, []).append(left)
 
         self._streaks[layer], self._hooks[layer] = 0, weight.register_hook(note)
-
-
-class Unmoved:
-    """Tells later whether weights have changed, by whatever means."""
-
-    def __init__(self, weights: dict[str, nn.Parameter], since: int) -> None:
-        self.weights, self.since = weights, since
-        self._samples = {name: samples([weight]) for name, weight in weights.items()}
-
-    def still(self) -> dict[str, nn.Parameter]:
-        return {name: w for name, w in self.weights.items() if torch.equal(samples([w]), self._samples[name])}

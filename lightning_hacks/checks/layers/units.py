@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_hacks.checks.layers.rules.magnitudes import FEWEST_SAMPLES, Signal, Units
+from lightning_hacks.checks.layers.rules.magnitudes import Signal
+from lightning_hacks.checks.layers.rules.units import FEWEST_SAMPLES, Units
 from lightning_hacks.watch.arrays import norm, on_one_device
 from lightning_hacks.watch.calls import CHANNELS_FIRST, Call
 from lightning_hacks.watch.graph import consumers, feeding_layers, live, maker
@@ -43,6 +44,7 @@ class UnitWatch:
         self._pooled: dict[tuple[str, str], _Tally] = {}
         self.untrained = True
         self.signal = Signal()
+        self.dead_shares: dict[str, float] = {}
 
     def __call__(self, call: Call, output: Tensor) -> None:
         if len(call.shape) < 2 or not math.prod(call.shape) or not call.layer or output.layout is not torch.strided:
@@ -70,6 +72,7 @@ class UnitWatch:
         self.signal = _signal(sizes, hidden, any(call.op == "batch_norm" for call in calls))
         found = [_units(*key, tally) for key, tally in self._pooled.items()]
         self._pooled = {key: tally for key, tally in self._pooled.items() if tally.samples < FEWEST_SAMPLES}
+        self.dead_shares |= {each.layer: each.share for each in found if each.samples >= FEWEST_SAMPLES}
         return found
 
 

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_hacks.checks.layers.rules.training import Cause, Idle
 from lightning_hacks.watch.graph import feeding_layers, is_routed, live, upstream
@@ -16,7 +15,7 @@ _SPARE_WORDS = ("pooler", "ema", "teacher", "target", "momentum", "averaged")
 
 
 @dataclass
-class Reach:
+class LayerUsage:
     """Sets of layer names, from one recording. Without one, nothing is `known`."""
 
     known: bool = False
@@ -33,7 +32,7 @@ class Reach:
     routed: bool = False
 
     @classmethod
-    def of(cls, recording: Recording) -> "Reach":
+    def of(cls, recording: Recording) -> "LayerUsage":
         calls = live(recording)
         order = dict.fromkeys(layer for call in recording.calls for layer in call.layers)
         ends = [
@@ -106,17 +105,3 @@ def _copies(modules: dict[str, nn.Module], idle: set[str]) -> set[str]:
     return {
         layer for layers, shapes in parts.values() if learning[shapes] and idle.issuperset(layers) for layer in layers
     }
-
-
-def plain_holder(root: nn.Module, weight: Tensor) -> str | None:
-    """The attribute, such as `net.layers`, whose list or dict hides `weight` from `parameters()`."""
-
-    def holds(value: Any, depth: int = 0) -> bool:
-        if isinstance(value, nn.Module):
-            return any(each is weight for each in value.parameters())
-        if isinstance(value, dict | list | tuple) and depth < 3:
-            return any(holds(each, depth + 1) for each in (value.values() if isinstance(value, dict) else value))
-        return value is weight
-
-    places = ((name, key, value) for name, module in root.named_modules() for key, value in vars(module).items())
-    return next((f"{name}.{key}".strip(".") for name, key, value in places if holds(value)), None)

@@ -16,6 +16,7 @@ from lightning_hacks.watch.recording import Comparison, Entry, Recording
 LOSSES = {"cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"}
 LOSSES |= {name for name in dir(F) if name.endswith("_loss")}
 FEWEST_ROWS = 8  # that are kept of a large prediction; a mean loss needs a few
+SPARSEST = 4  # at most one row in this many is kept, or the copy would add to the peak of memory
 EXCERPTS = 2  # large predictions of which rows are kept; a loss in chunks makes many
 _SYMMETRIC = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _PLAIN = {bool, int, float, str, torch.Size}
@@ -120,7 +121,7 @@ def _some_rows(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor] | No
     labels_a_row = target[0].numel() if target.shape != prediction.shape or target.ndim > 2 else 1
     count = max(math.ceil(FEWEST_ROWS / max(labels_a_row, 1)), SMALL * len(prediction) // max(prediction.nbytes, 1))
     stride = len(prediction) // count
-    return (prediction[::stride][:count].clone(), target[::stride][:count].clone()) if stride >= 4 else None
+    return (prediction[::stride][:count].clone(), target[::stride][:count].clone()) if stride >= SPARSEST else None
 
 
 def _is_setting(value: Any) -> bool:

@@ -1,6 +1,5 @@
-"""Activations, gradients and updates of the wrong size."""
+"""Gradients and updates of the wrong size."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,17 +7,6 @@ import numpy as np
 
 from lightning_hacks.core.findings import Rule, Verdict
 from lightning_hacks.core.symptoms import STALLED, UNSTABLE
-
-DEAD_UNITS = Rule(
-    code="dead-units",
-    severity="warning",
-    detects="A layer whose ReLUs are off for every sample, or whose tanh or sigmoid is saturated.",
-    why="Such units pass on nothing about the input and let no gradient back, so they rarely recover.",
-    fix="Check the layer's initial bias and the scale of its input. If the units died during training, lower the "
-    "learning rate or use LeakyReLU or GELU.",
-    caveat="A very sparse code may use most of its units only on samples that were not seen.",
-    explains=("no-gradient", "vanishing-gradient", *STALLED),
-)
 
 VANISHING_GRADIENT = Rule(
     code="vanishing-gradient",
@@ -51,39 +39,21 @@ UPDATE_RATIO = Rule(
     explains=("dead-units", "exploding-gradient", "vanishing-gradient", "no-gradient", *UNSTABLE, *STALLED),
 )
 
-DEAD = 0.8  # of a layer's ReLUs. Healthy plain MLPs reach half, and a decoder of few distinct codes 0.7
-SATURATED_AT_START, SATURATED = 0.6, 0.9  # of the values; training drives healthy tanh units outwards
-LUCK = 1.55  # over the root of the width: what a narrow layer adds to a half by chance, once in 1,000 times
-ONE_SIDED = 3.3  # standard errors by which dead units outnumber those always on; by chance once in 2,000 times
-NARROW, DEAD_AT_START = 32, 0.7  # up to this width, such a one-sided share counts without the margin for luck
-FEWEST_UNITS = 8  # narrower layers, such as those that squeeze channels, can be all off by chance
-FEWEST_SAMPLES = 32  # a unit that is on for 1 sample in 8 is then seen with a probability of 0.99
 FADED = 1e-4  # first layers' gradient over the largest; sigmoid layers lose about 7x each and default ReLU layers 2.5x
+FEWEST_LAYERS = 3  # with two there is one drop, which cannot be told from a gate
 GRADUAL = 100  # what must be left of that fall without its largest drop, which a gate near zero explains
 TINY = 1e-7  # gradient over weights: below float32's resolution at any usual learning rate
 HUGE = 1e4  # gradient over weights; a loss summed over a batch of images gives several hundred
 LARGE, AMPLIFIED = 10, 30  # a smaller ratio counts if signals also grow this much through the layers
 SURGE = 1e3  # over the largest earlier gradient norm
+FEWEST_STEPS = 3  # earlier ones to compare with, since the first gradients may be small by design
+USUAL = 1e-3  # the update ratio that the advice aims at
 REWRITE = 0.7  # of a layer in one step. Adam's first step, its largest, gives 0.4 at a rate of 0.01 and a width of 512
 OVERWRITE, FRESH = 0.25, 2  # pretrained weights are large: less of them counts if it is twice a default initialisation
 RESTLESS = 0.1  # of a layer in each step, once the start is over
 CRAWL, TRAVEL = 3e-5, 0.1  # the largest update ratio, and that times all planned steps; Adam at 1e-5 gives 3e-4
 SETTLED = 16  # steps, by which Adam's large first updates are over
 PAST_WARM_UP = 100  # steps; a shorter run may be a trial that ends while the rate is still meant to be low
-
-
-class Units(NamedTuple):
-    """The activation `op` after `layer`, over `samples` samples."""
-
-    layer: str
-    op: str
-    width: int
-    samples: int
-    share: float
-    """Of ReLUs, those that were never on. Of tanh or sigmoid values, those with under 6% of the greatest slope."""
-    output: bool = False
-    always_on: int | None = None
-    """The ReLUs that were never off. Counted only before the first step."""
 
 
 class Signal(NamedTuple):
@@ -96,7 +66,7 @@ class Signal(NamedTuple):
 
 
 @dataclass
-class Step:
+class Update:
     """One optimizer step, by layer, in the order in which the layers run."""
 
     optimizer: str
@@ -119,42 +89,10 @@ class Step:
         return float(np.linalg.norm(self.gradient))
 
 
-def dead_units(seen: list[Units], step: int) -> Iterator[Verdict]:
-    """Only the first bad layer is named, since it starves those after it."""
-    judged = [each for each in seen if each.samples >= FEWEST_SAMPLES and (each.width >= FEWEST_UNITS or each.output)]
-    yield (
-        DEAD_UNITS.passed()
-        if judged
-        else DEAD_UNITS.skipped("no trainable layer is followed by a ReLU, tanh or sigmoid")
-    )
-    saturated = SATURATED if step else SATURATED_AT_START
-    bad = [each for each in judged if (_is_dead(each) if each.op == "relu" else each.share >= saturated)]
-    yield from (DEAD_UNITS.resolved(each.layer) for each in judged if each.share < SATURATED_AT_START / 2)
-    if bad:
-        first = bad[0]
-        if first.op == "relu":
-            fix, state = None, f"{first.width} ReLUs after {first.layer} were off for all of {first.samples} samples"
-        else:
-            fix = "Scale down this layer's weights or its input. If it saturated in training, lower the learning rate."
-            state = f"{first.op} values after {first.layer} are saturated"
-        message = f"{first.share:.0%} of the {state}. Up to half is usual."
-        message += f" Later layers in the same state: {len(bad) - 1}." if len(bad) > 1 else ""
-        yield DEAD_UNITS.finding(message, subject=first.layer, fix=fix, dead_share=first.share)
-
-
-def _is_dead(units: Units) -> bool:
-    """A random initialisation leaves a unit always on as often as always off, so luck shows in both counts."""
-    if units.always_on is not None and units.width <= NARROW and units.share >= DEAD_AT_START:
-        dead = units.share * units.width
-        if dead - units.always_on >= ONE_SIDED * (dead + units.always_on) ** 0.5:
-            return True
-    return units.share >= min(1.0, max(DEAD, 0.5 + LUCK / units.width**0.5))
-
-
-def vanishing_gradient(step: Step) -> Verdict:
+def vanishing_gradient(step: Update) -> Verdict:
     reached = step.gradient > 0
     norms, layers = step.gradient[reached], np.array(step.layers)[reached]
-    if len(norms) < 3:
+    if len(norms) < FEWEST_LAYERS:
         return VANISHING_GRADIENT.skipped("fewer than three layers have a gradient")
     if step.count > SETTLED:
         return VANISHING_GRADIENT.passed()
@@ -174,7 +112,7 @@ def vanishing_gradient(step: Step) -> Verdict:
     return VANISHING_GRADIENT.passed()
 
 
-def exploding_gradient(step: Step, earlier: list[Step], signal: Signal, clipped: bool) -> Verdict:
+def exploding_gradient(step: Update, earlier: list[Update], signal: Signal, clipped: bool) -> Verdict:
     """With BatchNorm, gradients grow towards the input in healthy networks too, and the layers' own scale absorbs it.
 
     A gradient that no layer amplifies has its size from the units of the loss. That does no harm where Adam, clipping
@@ -191,7 +129,7 @@ def exploding_gradient(step: Step, earlier: list[Step], signal: Signal, clipped:
         message += f". That is {ratio:.3g} times the norm of the weights, where under 10 is usual."
         message += f" Activations grow {signal.growth:.3g}-fold through the layers." * (signal.growth > AMPLIFIED)
         severity = None
-    elif len(earlier) > 2 and norm > SURGE * before > 0 and ratio > 1:
+    elif len(earlier) >= FEWEST_STEPS and norm > SURGE * before > 0 and ratio > 1:
         message += f". Earlier in the run it was at most {before:.3g}."
         severity = "info" if clipped else EXPLODING_GRADIENT.severity
     else:
@@ -199,7 +137,7 @@ def exploding_gradient(step: Step, earlier: list[Step], signal: Signal, clipped:
     return EXPLODING_GRADIENT.finding(message, subject=step.optimizer, severity=severity, norm=norm, ratio=ratio)
 
 
-def large_updates(step: Step, earlier: list[Step]) -> Verdict:
+def large_updates(step: Update, earlier: list[Update]) -> Verdict:
     """A lone linear layer may rightly jump to its solution, so one step counts only against several layers."""
     typical, layer = _typical(step)
     drowned = typical > OVERWRITE and np.median(step.update / step.default) > FRESH
@@ -215,14 +153,14 @@ def large_updates(step: Step, earlier: list[Step]) -> Verdict:
     return UPDATE_RATIO.finding(message, subject=step.optimizer, fix=fix, ratio=typical, lr=step.lr)
 
 
-def past_warm_up(steps: list[Step], may_rise: bool, ended_after: int) -> bool:
+def past_warm_up(steps: list[Update], may_rise: bool, ended_after: int) -> bool:
     """Whether the learning rate has had its chance to rise."""
     rates = [step.lr or 0.0 for step in steps]
     steady = max(rates) == min(rates) and not may_rise
     return (steps[-1].count >= SETTLED and (steady or rates[-1] < max(rates))) or ended_after >= PAST_WARM_UP
 
 
-def small_updates(steps: list[Step], planned: int) -> Verdict:
+def small_updates(steps: list[Update], planned: int) -> Verdict:
     """Judged by the fastest layer on its fastest step, so that slow backbones and decayed rates pass."""
     step = max(steps, key=lambda each: each.ratios.max())
     peak, layer = step.ratios.max(), step.layers[step.ratios.argmax()]
@@ -232,15 +170,15 @@ def small_updates(steps: list[Step], planned: int) -> Verdict:
         f"A step of {step.optimizer}{_at_rate(step)} changes no layer by more than {peak:.1g} of its size ({layer}), "
         f"where about 1e-3 is usual. {planned:,} such steps move it by at most {peak * planned:.2%}."
     )
-    fix = f"Multiply the learning rate by about {10 ** round(np.log10(1e-3 / peak)):,}."
+    fix = f"Multiply the learning rate by about {10 ** round(np.log10(USUAL / peak)):,}."
     return UPDATE_RATIO.finding(message, subject=step.optimizer, fix=fix, ratio=peak, lr=step.lr)
 
 
-def _typical(step: Step) -> tuple[float, str]:
+def _typical(step: Update) -> tuple[float, str]:
     """The geometric median among the layers that moved, and the layer that moved most."""
     moved = step.ratios[step.update > 0]
     return float(np.exp(np.median(np.log(moved)))) if len(moved) else 0.0, step.layers[step.ratios.argmax()]
 
 
-def _at_rate(step: Step) -> str:
+def _at_rate(step: Update) -> str:
     return "" if step.lr is None else f" at a learning rate of {step.lr:.3g}"

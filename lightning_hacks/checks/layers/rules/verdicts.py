@@ -1,0 +1,98 @@
+"""Put the rules of gradients and updates together, for one optimizer at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_hacks.checks.layers.rules import magnitudes, training
+from lightning_hacks.checks.layers.rules.magnitudes import UPDATE_RATIO, VANISHING_GRADIENT, Signal, Update
+from lightning_hacks.checks.layers.rules.training import IDLE_STEPS, NO_GRADIENT, NOT_OPTIMIZED, Idle
+from lightning_hacks.core.findings import Finding, Verdict
+
+HISTORY = 32  # measured steps that are kept: the first ones and the latest
+LONG_RUN = 10_000  # steps, assumed of a run with no planned end
+Explain = Callable[[dict[str, bool]], list[Idle]]
+
+
+@dataclass
+class OptimizerLog:
+    """What has been seen of one optimizer."""
+
+    name: str
+    is_search: bool
+    """Whether one step is a whole line search, as in LBFGS."""
+    count: int = 0
+    history: list[Update] = field(default_factory=list)
+    moved: bool = False
+    idle: dict[str, bool] = field(default_factory=dict)
+    """The layers that have had no gradient, and whether they had one of zeros."""
+    stale: list[str] = field(default_factory=list)
+    cleared: list[str] = field(default_factory=list)
+
+
+class Progress(NamedTuple):
+    step: int
+    epoch: int
+    planned: float
+    is_resumed: bool
+    is_scheduled: bool
+    is_final: bool
+
+
+class Judge:
+    """Remembers what has been said, over all optimizers."""
+
+    def __init__(self) -> None:
+        self._said: set[tuple[str, str, str | None]] = set()
+        self._idle: set[str] = set()
+
+    def update(self, log: OptimizerLog, update: Update, signal: Signal, clipped: bool) -> Iterator[Verdict]:
+        """A finding keeps the numbers of the step on which it began: later ones show the damage, not the cause."""
+        verdicts = [
+            *([training.stale_gradient(log.name, log.stale, log.cleared)] if log.stale or log.cleared else []),
+            magnitudes.vanishing_gradient(update),
+            magnitudes.exploding_gradient(update, log.history, signal, clipped),
+            UPDATE_RATIO.skipped("a step of LBFGS is a whole search")
+            if log.is_search
+            else magnitudes.large_updates(update, log.history),
+        ]
+        log.history = [*log.history[: HISTORY - 1], update]
+        for verdict in verdicts:
+            if not isinstance(verdict, Finding):
+                yield verdict
+            elif (key := (verdict.code, verdict.severity, verdict.subject)) not in self._said:
+                self._said.add(key)
+                yield verdict
+
+    def history(
+        self, log: OptimizerLog, logs: list[OptimizerLog], run: Progress, tracked: set[str], explain: Explain
+    ) -> Iterator[Verdict]:
+        """`tracked` holds the layers that autograd connects to the loss, and `explain` says why others are idle."""
+        latest = log.history[-1]
+        may_rise = run.is_scheduled and (run.is_final or not run.epoch)  # a scheduler may act only between epochs
+        rate_is_up = magnitudes.past_warm_up(log.history, may_rise, run.step if run.is_final else 0)
+        lost = not any(log.idle.values()) and not tracked.isdisjoint(log.idle)
+        is_empty = not log.moved and (latest.gradient_norm > 0 or lost)  # although the loss has gradients for it
+        # If the steps come to nothing, that is the fault: behind a layer that stays at zero there is no gradient.
+        yield from self._idle_layers({} if is_empty else log.idle, log.count, logs, run.is_final, explain)
+        if is_empty and rate_is_up and not (run.is_scheduled and latest.lr == 0):
+            yield training.empty_steps(log.name, log.count, latest.lr, latest.gradient_norm > 0)
+        elif log.moved:
+            yield NOT_OPTIMIZED.passed()
+            starved = any(code == VANISHING_GRADIENT.code for code, *_ in self._said)  # then the rate is not to blame
+            if rate_is_up and not (run.is_resumed or starved):  # a resumed run may be at the end of its decay
+                yield magnitudes.small_updates(log.history, int(run.planned) if run.planned < math.inf else LONG_RUN)
+
+    def _idle_layers(
+        self, idle: dict[str, bool], count: int, logs: list[OptimizerLog], final: bool, explain: Explain
+    ) -> Iterator[Verdict]:
+        waiting = {layer for each in logs for layer in each.idle}
+        yield from map(NO_GRADIENT.resolved, self._idle - waiting)
+        self._idle &= waiting
+        if not idle:
+            yield NO_GRADIENT.passed()
+        elif self._idle.isdisjoint(idle) or count <= IDLE_STEPS + 1:
+            for finding in training.no_gradient(explain(idle), count, final):
+                self._idle.add(str(finding.subject))
+                yield finding
