@@ -1,7 +1,9 @@
 """Every observer in one line."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from pkgutil import resolve_name
 from typing import Any
 
 from lightning_hacks.analysis.samples.sample_logger import SampleLogger
@@ -12,10 +14,12 @@ from lightning_hacks.checks.layers.layer_monitor import LayerMonitor
 from lightning_hacks.checks.ranks.rank_check import RankCheck
 from lightning_hacks.checks.wiring.model_probe import ModelProbe
 from lightning_hacks.core.catalog import catalog
-from lightning_hacks.core.findings import SEVERITIES, Finding, FindingError, unknown
+from lightning_hacks.core.findings import SEVERITIES, Finding, FindingError, Rule, unknown
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.recorder import Recorder
 from lightning_hacks.engine.run import Run
+from lightning_hacks.engine.step_checks import rule_of, run_checks
+from lightning_hacks.watch.nests import map_tensors
 
 MEMBERS = (BatchInspector, DataAudit, ModelProbe, LayerMonitor, LossMonitor, SampleLogger, RankCheck)
 
@@ -27,6 +31,8 @@ class Hacks(Observer):
         dirpath: The folder for `report.json` and `report.html`. By default, `hacks/` in the logger's folder.
         ignore: Findings to drop, each as `"code"` or `"code:subject"`. A layer's name covers the layers inside it.
         fail_on: Codes or severities that end the run with a `FindingError` on every rank. A severity covers worse ones.
+        checks: Your own checks: functions under `@check(RULE)`, or their import paths. They run on training batches
+            1, 2, 4, 8 and so on.
     """
 
     def __init__(
@@ -34,11 +40,15 @@ class Hacks(Observer):
         dirpath: str | os.PathLike[str] | None = None,
         ignore: Sequence[str] | str = (),
         fail_on: Sequence[str] | str = (),
+        checks: Sequence[Callable[..., Any] | str] = (),
     ) -> None:
         super().__init__(dirpath)
         self.ignore, self.fail_on = ([names] if isinstance(names, str) else list(names) for names in (ignore, fail_on))
-        _require([entry.partition(":")[0] for entry in self.ignore], "code in ignore", [*catalog()])
-        _require(self.fail_on, "code or severity in fail_on", [*catalog(), *SEVERITIES])
+        self.checks = [*map(_imported, [checks] if isinstance(checks, str) or callable(checks) else checks)]
+        self.rules = _own_rules(self.checks)
+        codes = [*catalog(), *(rule.code for rule in self.rules)]
+        _require([entry.partition(":")[0] for entry in self.ignore], "code in ignore", codes)
+        _require(self.fail_on, "code or severity in fail_on", [*codes, *SEVERITIES])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -50,6 +60,23 @@ class Hacks(Observer):
             member.quiet = True
             member.setup(trainer, pl_module, stage)
 
+    def begin(self, run: Run) -> None:
+        if self.rules:  # so that the page can explain them without their code
+            known = {each["code"]: each for each in run.record.sections.get("rules", ())}
+            run.record.sections["rules"] = [*(known | {rule.code: asdict(rule) for rule in self.rules}).values()]
+
+    def before_batch(self, run: Run) -> None:
+        if run.probing and self.checks:
+            self._batch = map_tensors(run.batch, lambda _, tensor: tensor.detach().clone())
+            run.watch(self)
+
+    def after_step(self, run: Run) -> None:
+        batch, self._batch = self._batch, None
+        run_checks(run, self.checks, run.capture.fetched if batch is None and run.capture else batch)
+
+    def is_resting(self, run: Run) -> bool:
+        return True
+
     def screen(self, finding: Finding) -> bool:
         name = f"{finding.code}:{finding.subject}"
         return not any(entry in (finding.code, name) or name.startswith(f"{entry}.") for entry in self.ignore)
@@ -58,6 +85,22 @@ class Hacks(Observer):
         for finding in sorted(news, key=lambda each: each.caused_by is not None):
             if {finding.code, *SEVERITIES[SEVERITIES.index(finding.severity) :]} & set(self.fail_on):
                 raise FindingError(f"{finding.code} at step {finding.step}: {finding.message} {finding.fix}")
+
+
+def _imported(given: Any) -> Any:
+    try:
+        return resolve_name(given) if isinstance(given, str) else given
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot import the check {given!r}: {error}. Give it as package.module.function.") from error
+
+
+def _own_rules(checks: list[Any]) -> tuple[Rule, ...]:
+    rules = tuple(dict.fromkeys(map(rule_of, checks)))
+    for rule in rules:
+        if rule.code in catalog() or sum(each.code == rule.code for each in rules) > 1:
+            raise ValueError(f"Another rule has the code {rule.code!r}. Choose one of its own.")
+        _require(rule.explains, f"code in the explains of {rule.code}:", [*catalog()])
+    return rules
 
 
 def _require(names: Iterable[str], kind: str, valid: list[str]) -> None:

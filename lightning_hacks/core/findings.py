@@ -1,6 +1,7 @@
 """What a rule is, and the three things that it can say: a finding, a check's status, or that a finding has ended."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -58,12 +59,19 @@ class Rule:
     code: str
     severity: Severity
     detects: str
-    why: str
-    fix: str
-    caveat: str
+    why: str = ""
+    fix: str = ""
+    caveat: str = ""
     """When the rule can be wrong."""
     explains: tuple[str, ...] = ()
     """The codes that fold under this one when both fire."""
+
+    def __post_init__(self) -> None:
+        if self.severity not in SEVERITIES:
+            raise ValueError(unknown("severity", str(self.severity), SEVERITIES))
+        if not re.fullmatch(r"[\w-]+", self.code) or self.code in SEVERITIES:
+            raise ValueError(f"A code is made of letters, digits and hyphens, and is no severity: not {self.code!r}.")
+        object.__setattr__(self, "explains", (self.explains,) if isinstance(self.explains, str) else (*self.explains,))
 
     def finding(
         self,
@@ -76,6 +84,8 @@ class Rule:
         severity: Severity | None = None,
         **evidence: Any,
     ) -> Finding:
+        if severity not in (None, *SEVERITIES):
+            raise UsageError(unknown("severity", str(severity), SEVERITIES))
         return Finding(
             self.code, severity or self.severity, message, fix or self.fix, subject, step, rank, evidence=evidence
         )

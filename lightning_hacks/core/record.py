@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_hacks.core import files
 from lightning_hacks.core.catalog import catalog
-from lightning_hacks.core.findings import SEVERITIES, Check, Finding, Resolution, Verdict
+from lightning_hacks.core.findings import SEVERITIES, Check, Finding, Resolution, Rule, Verdict
 
 FORMAT = 1
 
@@ -38,6 +38,10 @@ class Record:
         if news:
             self._link_causes()
         return news
+
+    def rules(self) -> dict[str, Rule]:
+        """Ours and the user's own, by code."""
+        return {each["code"]: _build(Rule, each) for each in self.sections.get("rules", ())} | catalog()
 
     def causes(self) -> list[tuple[Finding, list[Finding]]]:
         """Each finding that no other explains, with those that it explains. Open and severe ones come first."""
@@ -97,7 +101,7 @@ class Record:
 
     def _link_causes(self) -> None:
         """Point each finding at the root of the chain of findings that explains it."""
-        rules = catalog()
+        rules = self.rules()
         loud = [each for each in self.findings if each.severity != "info" and each.code in rules]
 
         def root(finding: Finding) -> Finding:

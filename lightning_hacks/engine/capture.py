@@ -33,6 +33,8 @@ class Capture:
         self._tracer: Tracer | None = None
         self._listening = ExitStack()
         self._region: _Region | None = None
+        self.fetched: Any = None
+        """The first batch that the step took from `dataloader_iter`."""
         self._has_stepped_back = self.is_over = False
         # Lightning reads the signature of the module's method before it calls the strategy's.
         self._pending = ExitStack()
@@ -82,7 +84,7 @@ class Capture:
         if shards.is_sharded(self._module):
             tracer.recording.tape.refusal = "the model is sharded across ranks"
         if self._fetches:
-            batch = _Fetcher(batch, tracer)
+            batch = _Fetcher(batch, tracer, self)
         else:
             tracer.note_batch(batch)
         tracer.backward = self._backward
@@ -222,8 +224,8 @@ class _Region:
 class _Fetcher:
     """Passes on the batches of `dataloader_iter`, and tells the tracer of each."""
 
-    def __init__(self, batches: Any, tracer: Tracer) -> None:
-        self._batches, self._tracer = batches, tracer
+    def __init__(self, batches: Any, tracer: Tracer, capture: Capture) -> None:
+        self._batches, self._tracer, self._capture = batches, tracer, capture
 
     def __iter__(self) -> "_Fetcher":
         return self
@@ -232,6 +234,7 @@ class _Fetcher:
         with self._tracer.paused():
             fetched = next(self._batches)
         self._tracer.note_batch(fetched[0])
+        self._capture.fetched = fetched[0] if self._capture.fetched is None else self._capture.fetched
         return fetched
 
     def __getattr__(self, name: str) -> Any:

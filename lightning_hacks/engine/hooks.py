@@ -6,6 +6,7 @@ import lightning.pytorch as lightning
 import pytorch_lightning
 
 from lightning_hacks.core.findings import Finding, Rule
+from lightning_hacks.core.record import Record
 from lightning_hacks.engine.run import Run
 
 
@@ -37,6 +38,9 @@ class Hooks(Callback):
 
     rules: tuple[Rule, ...] = ()
     """The rules that this observer answers for. Any that it has not decided by the end is recorded as skipped."""
+
+    record: Record | None = None
+    """That of the latest Trainer that it has joined in this process."""
 
     quiet = False
     """Set on the members that `Hacks` adds, which print nothing of their own."""

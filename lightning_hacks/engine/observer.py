@@ -5,8 +5,11 @@ import time
 from secrets import token_hex
 from typing import Any
 
+from lightning_hacks.core import files
 from lightning_hacks.core.findings import names_unknown_arguments
+from lightning_hacks.core.record import Record, load_report
 from lightning_hacks.engine.hooks import Hooks
+from lightning_hacks.engine.publisher import address_file
 from lightning_hacks.engine.recorder import Recorder
 
 
@@ -23,6 +26,16 @@ class Observer(Hooks):
         # Named here, not in `setup`, so that spawned processes find the fit's folder again for a later test.
         self.run_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{token_hex(2)}"
         self.reset()
+
+    @property
+    def report(self) -> Record:
+        """What has been found in the run that this callback is part of, as `load_report` would give it."""
+        if files.is_file(address := address_file(self.run_name)):
+            self.record = load_report(files.read(address).decode())
+            os.remove(address)
+        if self.record is None:
+            raise AttributeError(f"{type(self).__name__} has no report yet: give it to a Trainer, and call fit.")
+        return Record.from_dict(self.record.to_dict())
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         Recorder.of(trainer).enlist(self)

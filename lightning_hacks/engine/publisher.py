@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from itertools import count
@@ -74,6 +75,12 @@ class Publisher:
             where = files.join(run.folder, "report.html") if written else None
             self._safely(terminal.show_summary, run.record, where)
 
+    def leave_address(self, observers: Sequence[Any]) -> None:
+        """Lightning hands no callback state back from a spawned process, so its parent is told through a file."""
+        for observer in observers if self.run.trainer.is_global_zero and self.run.folder else ():
+            if observer in self.run.trainer.callbacks:
+                self._safely(files.write, address_file(observer.run_name), self.run.folder)
+
     def _claim_folder(self) -> None:
         """A fit moves another run's report aside. A later `validate` or `test` takes up the fit's and adds to it."""
         run = self.run
@@ -123,6 +130,10 @@ class Publisher:
                 terminal.say(f"lightning_hacks could not write its output, and training goes on: {error!r}")
             return False
         return True
+
+
+def address_file(run_name: str) -> str:
+    return files.join(tempfile.gettempdir(), f"lightning-hacks-{run_name}")
 
 
 def _has_report(folder: str) -> bool:

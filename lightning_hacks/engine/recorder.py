@@ -67,6 +67,8 @@ class Recorder(Callback):
         except BaseException as error:
             self.on_exception(self.run.trainer, self.run.module, error)
             raise
+        finally:
+            self.publisher.leave_address(self.observers)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self._open()
@@ -207,6 +209,8 @@ class Recorder(Callback):
             self._fetches = {stage: callable(step) and fetches_batches(step) for stage, step in steps.items()}
             self._wake(everyone=True)
             self.publisher.open()
+            for observer in self.observers:
+                observer.record = self.run.record
 
     def _capture(self, stage: str) -> None:
         run = self.run

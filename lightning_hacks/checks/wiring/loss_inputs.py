@@ -15,6 +15,8 @@ from lightning_hacks.watch.recording import Comparison, Recording
 from lightning_hacks.watch.task import Task, infer_task
 
 SLACK = 0.03  # how far a sum of probabilities is from 1, or a log-probability above 0, by rounding in bfloat16
+UNNORMALISED = 0.3  # ten times that: how far from 0 the log of a sum of probabilities must be to rule out rounding
+EQUAL = 1e-3  # two losses this close were computed by the same formula
 FEWEST_TARGETS = 4  # for a usable variance or mean loss
 _SQUASHES = {"softmax", "sigmoid"}
 _WANT_LOGITS = _SQUASHES | {"cross_entropy", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"}
@@ -32,8 +34,14 @@ _ARITHMETIC = {"sub", "rsub", "mul", "add", "div", "truediv"}
 _PASSED_ON = RESHAPES | {"getitem", "dropout"}
 
 
+def _to_the_loss(recording: Recording) -> list[Call]:
+    if recording.loss is None:
+        raise Skip("the step gave no loss")
+    return tail(recording)
+
+
 def mismatches(recording: Recording) -> Iterator[Mismatch]:
-    calls = tail(recording)
+    calls = _to_the_loss(recording)
     for call in calls:
         made = maker(call.inputs[0], _PASSED_ON) if call.inputs else call
         if call.op in _WANT_LOGITS and made is not call and made.learned and made.op in _SQUASHES:
@@ -54,7 +62,7 @@ def _picks_raw_scores(recording: Recording) -> bool:
         task = infer_task(recording)
         if task.kind == "multiclass" and task.loss is None and recording.loss is not None:
             picked = F.nll_loss(task.prediction.float(), task.labels()).item()
-            return picked != 0 and math.isclose(picked, recording.loss.item(), rel_tol=1e-3)
+            return picked != 0 and math.isclose(picked, recording.loss.item(), rel_tol=EQUAL)
     return False
 
 
@@ -76,13 +84,13 @@ def _wrong_values(loss: Comparison, call: Call) -> tuple[str, str] | None:
         return ("probabilities", f"a target that goes down to {least:.3g}") if negative else None
     made = maker(call)
     over_batch = made.settings.get("dim", made.settings.get(1)) == 0  # which is batch mixing
-    if made.op == "log_softmax" and not over_batch and values.logsumexp(axis).abs().max() > 10 * SLACK:
+    if made.op == "log_softmax" and not over_batch and values.logsumexp(axis).abs().max() > UNNORMALISED:
         return "log-probabilities", "a log_softmax over another axis than that of the classes"
     return None
 
 
 def broadcasts(recording: Recording) -> Iterator[Broadcast]:
-    for call in tail(recording):
+    for call in _to_the_loss(recording):
         if call.learned and len(call.shapes) > 1 and (call.op in _PAIRED_LOSSES or _looks_unmeant(call)):
             first, second = call.shapes[:2]
             result = torch.broadcast_shapes(first, second)

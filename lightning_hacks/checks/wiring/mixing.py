@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
+from lightning_hacks.checks.wiring.rules import structure as rules
 from lightning_hacks.checks.wiring.rules.structure import Mixing
 from lightning_hacks.core.findings import Skip
+from lightning_hacks.engine.run import Run
 from lightning_hacks.watch.calls import Call
 from lightning_hacks.watch.graph import feeding_layers, is_routed, live, tail
 from lightning_hacks.watch.probe import has_running_statistics, probe, require_same_path
@@ -20,7 +22,9 @@ from lightning_hacks.watch.task import Task
 
 FAINT = 1e-3  # of the largest change; untouched values are usually equal to the bit
 ROUNDING = 2e-6  # of the largest value: 16 times the spacing of float32
-MOST = 0.75  # A quarter of the samples is replaced, which mixup or sorting can spread to two thirds of the rest
+NO_EFFECT = 10 * ROUNDING  # a largest change below this leaves too little room above rounding to compare
+PARTS = 4  # one sample in this many is replaced
+MOST = 0.75  # of the other samples; mixup or sorting can spread the replaced quarter to two thirds of them
 WIDE = 251  # classes that are compared, so that several copies of a vocabulary's logits need not fit in memory
 _PAIRWISE = {"matmul", "mm", "bmm", "einsum", "cdist", "cosine_similarity", "stack", "std", "var"}
 _REORDERING = {"randperm", "sort", "argsort", "roll", "flip", "index_select", "index_add", "scatter_add"}
@@ -64,13 +68,47 @@ class Mixed(NamedTuple):
     """Whether the code that mixes reads `training`, as a hand-written BatchNorm does."""
 
 
+class MixingCheck:
+    """A training step is probed with dropout and BatchNorm switched off. Where the user's own code reads `training`,
+    or the training step cannot be probed, a validation step decides."""
+
+    def __init__(self) -> None:
+        self._is_open = True
+        self._in_validation: Mixing | None = None
+
+    def in_training(self, run: Run) -> None:
+        seen, in_training_only = mixing(run.recording(), run.find_task(), _batch_size(run.trainer.train_dataloader))
+        if in_training_only:
+            if self._in_validation is None:
+                raise Skip("samples mix in code that reads `training`, and no validation step could confirm it")
+            seen = seen if self._in_validation.disturbed else self._in_validation
+        self._judge(run, seen)
+
+    def in_validation(self, run: Run) -> None:
+        reads_mode = any(call.site and call.site.reads_mode for call in run.recording().calls)
+        if self._is_open and (run.batches or reads_mode) and not run.dataloader_idx:
+            loaders = run.trainer.val_dataloaders
+            size = _batch_size(loaders[0] if isinstance(loaders, list | tuple) else loaders)
+            self._in_validation = mixing(run.recording(), run.find_task(), size).seen
+            if run.batches:
+                self._judge(run, self._in_validation)
+
+    def _judge(self, run: Run, seen: Mixing) -> None:
+        self._is_open = False
+        run.report(rules.batch_mixing(seen))
+
+
+def _batch_size(loader: Any) -> int | None:
+    return getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+
+
 def changes(before: Tensor, after: Tensor) -> Tensor:
     """Which values differ by more than rounding."""
     if before.shape != after.shape or not before.numel():
         raise Skip("the shape of the predictions depends on the values of the batch")
     distance = (after.float() - before.float()).abs_().nan_to_num_(0, 0, 0)
     largest = before.float().abs().nan_to_num_(0, 0, 0).max()
-    if distance.max() <= 10 * ROUNDING * largest:
+    if distance.max() <= NO_EFFECT * largest:
         raise Undecided("the predictions do not depend on the batch")
     return distance > torch.maximum(FAINT * distance.max(), ROUNDING * largest)
 
@@ -94,7 +132,7 @@ def mixing(recording: Recording, task: Task | None, batch_size: int | None) -> M
     if count < 2 or not layouts:
         raise Skip("the inputs have no axis that is known to run over two or more samples")
     outputs = Outputs(recording, task, _compared(recording, task))
-    chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))[: max(1, count // 4)]
+    chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))[: max(1, count // PARTS)]
     replaced = torch.zeros(count, dtype=torch.bool).index_fill(0, chosen, True)
     results = []
     for axes in layouts:
@@ -164,7 +202,7 @@ def _disturbed(recording: Recording, base: list[Tensor], other: list[Tensor], re
             raise Skip("the model gives a score for each pair of samples")
         in_rows = count in changed.shape[:2]
         share = min(shares) if in_rows else changed.float().mean().item()
-        if (in_rows and not reordered) or (count >= 4 and share > MOST):
+        if (in_rows and not reordered) or (count >= PARTS and share > MOST):
             worst = max(worst, share)
     return worst
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_hacks.checks.wiring.mixing import Outputs, changes, model_inputs
-from lightning_hacks.checks.wiring.rules.sequences import Sight
+from lightning_hacks.checks.wiring.rules.sequences import Sight, causal_leak, label_shift
 from lightning_hacks.core.findings import Skip
+from lightning_hacks.engine.run import Run
 from lightning_hacks.watch.calls import Call
 from lightning_hacks.watch.probe import probe
 from lightning_hacks.watch.recording import Recording
@@ -94,6 +95,13 @@ def _rows(values: Tensor, axis: int) -> Tensor:
     return values.movedim(axis, -1).reshape(-1, values.shape[axis])
 
 
+def check_positions(run: Run) -> None:
+    if (task := run.find_task()) is None:
+        raise Skip("not a next-token model")
+    seen = sight(run.recording(), task)
+    run.report([causal_leak(seen), label_shift(seen)])
+
+
 def sight(recording: Recording, task: Task) -> Sight:
     """An encoder's input may repeat the targets too, so the input that is nearest to healthy speaks for the model."""
     found = alignments(recording, task)
@@ -110,7 +118,7 @@ def _sight(recording: Recording, task: Task, outputs: Outputs, aligned: Alignmen
     tokens = task.kind == "multiclass"
     padding = _padding_token(labels) if tokens else None
     real = counted if padding is None else counted & (labels != padding)
-    position = max(2, min(int(real.nonzero()[:, 1].median()), aligned.length - 3) + aligned.shift)
+    position = max(2, min(int(real.nonzero()[:, 1].median()), aligned.length - (SHORTEST - 1)) + aligned.shift)
     altered = aligned.source.clone()
     later = altered.movedim(aligned.axis, 0)[position:]
     later.copy_(_other_tokens(later, labels[real]) if tokens else later + aligned.source.std())

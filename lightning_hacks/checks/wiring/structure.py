@@ -1,15 +1,17 @@
-"""Read norms, runs of linear layers and modes from the calls of a recording."""
+"""Read norms and runs of linear layers from the calls of a recording."""
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 from torch import nn
 
-from lightning_hacks.checks.wiring.rules.structure import Norm, Stack, WrongMode
-from lightning_hacks.watch.calls import DROPOUTS, RECURRENT, UNREGISTERED, Call
+from lightning_hacks.checks.wiring.modes import acts_as_in_training, trains
+from lightning_hacks.checks.wiring.rules import structure as rules
+from lightning_hacks.checks.wiring.rules.structure import Norm, Stack
+from lightning_hacks.engine.run import Run
+from lightning_hacks.watch.calls import DROPOUTS, Call, owner
 from lightning_hacks.watch.graph import RESHAPES, consumers, feeding_layers, live, maker
 from lightning_hacks.watch.recording import Recording
 
@@ -35,7 +37,7 @@ def _values_per_mean(call: Call) -> int | None:
     size, settings = math.prod(call.shape), call.settings
     if not size:
         return None
-    if call.op == "batch_norm" and _mode(call):
+    if call.op == "batch_norm" and acts_as_in_training(call):
         return size // call.shape[1]
     if call.op == "instance_norm" and settings.get("use_input_stats", True):
         return math.prod(call.shape[2:])
@@ -55,10 +57,44 @@ class Stacks(NamedTuple):
         return [stack for stack in suspects if stack.layers in again or not self.ran.issuperset(stack.layers)]
 
 
+class StackCheck:
+    """While some layers sit a step out, two others may meet only because what lies between them was dropped."""
+
+    def __init__(self) -> None:
+        self.suspects: list[Stack] | None = None
+        self._in_validation: Stacks | None = None
+
+    def see(self, run: Run, recording: Recording, *, is_last: bool) -> None:
+        if self.suspects == []:
+            return
+        seen = stacks(recording, dict(run.module.named_modules()))
+        self.suspects = seen.found if self.suspects is None else seen.confirmed(self.suspects)
+        if self._in_validation:
+            self._judge(run, self._in_validation.confirmed(self.suspects))
+        elif is_last or not self.suspects or seen.ran >= {owner(name) for name, _ in run.module.named_parameters()}:
+            self._judge(run, self.suspects)
+
+    def confirm(self, run: Run, recording: Recording) -> None:
+        if self.suspects != []:
+            self._in_validation = stacks(recording, dict(run.module.named_modules()))
+            if self.suspects:
+                self._judge(run, self._in_validation.confirmed(self.suspects))
+
+    def give_up(self, run: Run) -> None:
+        if self.suspects:
+            run.report(
+                rules.LINEAR_STACK.skipped("the run was too short to rule out blocks that are dropped at random")
+            )
+
+    def _judge(self, run: Run, stacks: list[Stack]) -> None:
+        self.suspects = []
+        run.report(rules.linear_stacks(stacks))
+
+
 def stacks(recording: Recording, modules: dict[str, nn.Module]) -> Stacks:
     calls = live(recording)
     users, inner = consumers(calls), feeding_layers(calls)
-    linear = [call for call in calls if call.op in _LINEAR and call.is_layer and _trains(modules, call.layer)]
+    linear = [call for call in calls if call.op in _LINEAR and call.is_layer and trains(modules, call.layer)]
     found = []
     for chain in _chains(linear, users, _AFFINE):
         if not any(each.learned for each in chain[0].inputs) and chain[-1] not in inner:
@@ -98,73 +134,3 @@ def _stack(chain: list[Call], whole_model: bool) -> Stack:
     widths = (chain[0].shapes[1][1], *(call.shapes[1][0] for call in chain))
     one_block = len(layers) > 2 or any(a.rpartition(".")[0] == b.rpartition(".")[0] for a, b in pairwise(layers))
     return Stack(layers, widths, whole_model, one_block)
-
-
-def _trains(modules: dict[str, nn.Module], layer: str | None) -> bool:
-    if layer == UNREGISTERED:
-        return True
-    return layer in modules and any(weight.requires_grad for weight in modules[layer].parameters())
-
-
-def _mode(call: Call) -> bool | None:
-    """Whether a call acts as in training. None if that makes no difference to it."""
-    settings = call.settings
-    if call.op == "batch_norm":
-        return bool(settings.get("training", settings.get(5)))
-    if call.op in DROPOUTS:
-        rate, on = settings.get("p", settings.get(1)), settings.get("training", settings.get("train", settings.get(2)))
-    elif call.op == "multi_head_attention_forward":
-        rate, on = settings.get(10), settings.get("training")
-    elif call.op == "scaled_dot_product_attention":
-        rate, on = settings.get("dropout_p", settings.get(4)), True
-    elif call.op in RECURRENT:
-        _, depth, rate, on, *_ = settings.values()
-        rate *= depth > 1
-    else:
-        return None
-    return bool(on) if rate else None
-
-
-def off_in_training(recording: Recording, modules: dict[str, nn.Module]) -> list[WrongMode]:
-    """The outermost parts in eval mode whose trainable layers ran only with dropout or BatchNorm off."""
-    calls = live(recording)
-    on = {(call.layer, call.op) for call in calls if _mode(call)}
-    parts = defaultdict(list)
-    for call in calls:
-        layer = call.layer or ""
-        off = _mode(call) is False and call.tracked and (layer, call.op) not in on
-        if off and layer and layer in modules and not modules[layer].training and _trains(modules, layer):
-            parts[_outermost_in_eval(modules, layer)].append(call)
-    # A BatchNorm in eval mode inside a part that is not was picked out to keep its statistics.
-    picked = {part for part, found in parts.items() if all(c.op == "batch_norm" and c.layer == part for c in found)}
-    wrong = [WrongMode(p or "the module", tuple(c.op for c in found)) for p, found in parts.items() if p not in picked]
-    return wrong or [WrongMode(min(picked), ("batch_norm",) * len(picked), deliberate=True) for _ in picked][:1]
-
-
-def _outermost_in_eval(modules: dict[str, nn.Module], name: str) -> str:
-    while name and not modules[parent := name.rpartition(".")[0]].training:
-        name = parent
-    return name
-
-
-def passes(recording: Recording) -> Counter[tuple[str | None, str]]:
-    """How often each layer's calls ran."""
-    return Counter((call.layer, call.op) for call in recording.calls)
-
-
-def on_in_validation(recording: Recording, modules: dict[str, nn.Module]) -> tuple[WrongMode, int] | None:
-    """With the number of passes through the first such call, which are several for Monte Carlo dropout.
-
-    Dropout on the raw input is left alone, as a denoiser needs it. So is BatchNorm with no running statistics.
-    """
-    calls = [
-        call
-        for call in recording.calls
-        if call.layer
-        and _mode(call)
-        and (call.op != "batch_norm" or getattr(modules.get(call.layer), "running_mean", None) is not None)
-    ]
-    if not calls:
-        return None
-    first = calls[0]
-    return WrongMode(str(first.layer), tuple(call.op for call in calls)), passes(recording)[first.layer, first.op]

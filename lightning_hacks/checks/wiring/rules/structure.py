@@ -139,7 +139,8 @@ def linear_stacks(stacks: list[Stack]) -> list[Verdict]:
 
 
 def _is_low_rank(widths: tuple[int, ...]) -> bool:
-    return len(widths) == 3 and widths[1] < min(widths[0], widths[2])
+    first, *inner, last = widths
+    return len(inner) == 1 and inner[0] < min(first, last)
 
 
 def off_in_training(seen: WrongMode) -> Verdict:

@@ -1,0 +1,55 @@
+"""The wiring checks that one recorded step decides."""
+
+from lightning_hacks.checks.wiring import loss_inputs, sequences, structure
+from lightning_hacks.checks.wiring.rules.loss_inputs import (
+    INITIAL_LOSS,
+    LOGIT_MISMATCH,
+    LOSS_BROADCAST,
+    initial_loss,
+    logit_mismatch,
+    loss_broadcast,
+)
+from lightning_hacks.checks.wiring.rules.sequences import LABEL_SHIFT, counted_padding
+from lightning_hacks.checks.wiring.rules.structure import DEGENERATE_NORM, degenerate_norms
+from lightning_hacks.core.findings import Verdict
+from lightning_hacks.engine.step_checks import Step, check
+
+
+@check(DEGENERATE_NORM)
+def norms_have_values(step: Step) -> list[Verdict]:
+    modules = dict(step.module.named_modules())
+    return degenerate_norms(structure.norms(step.recording, modules, step.module.trainer.world_size))
+
+
+@check(LABEL_SHIFT)
+def padding_is_ignored(step: Step) -> Verdict | None:
+    padding = sequences.counted_padding(step.recording, step.task)
+    return counted_padding(*padding) if padding else None
+
+
+@check(LOGIT_MISMATCH)
+def loss_gets_what_it_wants(step: Step) -> Verdict:
+    return next(map(logit_mismatch, loss_inputs.mismatches(step.recording)), LOGIT_MISMATCH.passed())
+
+
+@check(LOSS_BROADCAST)
+def loss_does_not_broadcast(step: Step) -> Verdict:
+    return next(map(loss_broadcast, loss_inputs.broadcasts(step.recording)), LOSS_BROADCAST.passed())
+
+
+@check(INITIAL_LOSS)
+def loss_starts_near_chance(step: Step) -> Verdict:
+    if step.number > 1:
+        return INITIAL_LOSS.skipped("the run did not start at its first step")
+    if step.has_found(LOGIT_MISMATCH) or step.has_found(LOSS_BROADCAST):
+        return INITIAL_LOSS.skipped("the loss is given the wrong values")
+    return initial_loss(loss_inputs.start(step.recording, step.task))
+
+
+CHECKS = (
+    norms_have_values,
+    padding_is_ignored,
+    loss_gets_what_it_wants,
+    loss_does_not_broadcast,
+    loss_starts_near_chance,
+)
