@@ -1,0 +1,238 @@
+"""What the package assumes of each private name of torch and Lightning."""
+
+import ast
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import lightning as L
+import pytest
+import torch
+import torchmetrics
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, Timer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.overrides import BaseTorchFunctionMode, has_torch_function
+from torch.utils.data import SubsetRandomSampler
+
+from lightning_hacks.watch import compat
+from lightning_hacks.watch.patches import patched
+from tests.helpers import ROOT, Classifier, fit, loaders, make_trainer
+from tests.watch.test_capture import Labelled, swish
+from tests.watch.twice import on_two_ranks
+
+X = torch.ones(2)
+
+
+class Counting(compat.DispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **kwargs or {})
+
+
+def test_dispatch_modes_can_be_entered_and_left_out():
+    with Counting() as mode:
+        X.neg()
+        with compat.without_dispatch_modes():
+            X.neg()
+    assert mode.count == 1
+
+
+def test_function_modes_and_subclasses_can_be_switched_off():
+    with BaseTorchFunctionMode() as lower, BaseTorchFunctionMode() as upper:
+        with compat.without_function_mode(lower):
+            assert (compat.has_function_mode(lower), compat.has_function_mode(upper)) == (False, True)
+        with compat.without_torch_function():
+            assert not has_torch_function([X])
+        assert compat.has_function_mode(lower) and has_torch_function([X])
+    with compat.without_subclasses():
+        assert type(X.as_subclass(Labelled).neg()) is torch.Tensor
+
+
+def test_torchscript_is_entered_through_these_classes():
+    assert (type(torch.jit.script(nn.ReLU()).forward), type(torch.jit.script(swish))) == compat.SCRIPTED
+
+
+def test_a_transform_is_told_from_plain_code():
+    seen = []
+    torch.func.vmap(lambda x: seen.append(compat.is_transformed()) or x)(X)
+    assert [*seen, compat.is_transformed()] == [True, False]
+
+
+def test_the_arguments_that_an_operator_writes_to():
+    def written(operator):
+        return [name for name, is_written in compat.arguments_of(operator) if is_written]
+
+    aten = torch.ops.aten
+    assert (written(aten.add.Tensor), written(aten.add_.Tensor), written(aten.add.out)) == ([], ["self"], ["out"])
+    assert written(aten.native_batch_norm.default) == ["running_mean", "running_var"]
+
+
+def test_a_parameter_is_made_without_its_constructor():
+    class Quantised(nn.Parameter):
+        def __new__(cls):
+            raise NotImplementedError
+
+    made = compat.as_parameter(Quantised, X, False)
+    assert (type(made), made.data_ptr(), made.requires_grad) == (Quantised, X.data_ptr(), False)
+
+
+def test_a_compiled_function_is_seen_as_it_is_entered_and_left():
+    seen, compiled, module = [], torch.compile(swish, backend="eager"), nn.ReLU()
+    compiled(X)
+
+    def cross(frame, callback):
+        seen.append((compat.compiled_call(frame), callback is not None))
+
+    with patched([compat.compile_boundary(cross)]):
+        compiled(X)
+    assert [seen[0], seen[-1]] == [((swish, (X,), {}), True), ((swish, (X,), {}), False)]
+    assert [*map(compat.uncompiled, (compiled, torch.compile(module), swish))] == [swish, module, swish]
+
+
+def test_a_function_can_be_kept_from_the_compiler():
+    graphs, helper = [], compat.never_compiled(lambda x: x + 1)
+    torch.compile(helper, backend=lambda graph, _: graphs.append(graph) or graph)(X)
+    assert not graphs
+
+
+def test_hooks_and_buffers_of_a_module():
+    module = nn.BatchNorm1d(2).eval()
+    module.register_forward_pre_hook(sys.exit)
+    module.register_forward_hook(lambda *_: 7)
+    compat.drop_hooks(module, lambda hook: hook is sys.exit)
+    table, module.running_mean = compat.buffers_of(module), X
+    assert module(X[None]) == 7 and table["running_mean"] is X
+    assert isinstance(nn.SyncBatchNorm(2), compat.BatchNorm) and isinstance(nn.AlphaDropout(), compat.Dropout)
+
+
+def test_lists_of_tensors_take_one_call():
+    copies = [torch.zeros(2), torch.zeros(1)]
+    compat.copy_all(copies, [torch.tensor([3.0, 4.0]), X[:1]])
+    assert [each.item() for each in compat.norms(copies)] == [5, 1]
+
+
+def test_a_gradient_scaler():
+    weight, scaler = nn.Parameter(X.clone()), torch.amp.GradScaler("cpu", init_scale=8)
+    plain, fused = (torch.optim.Adam([weight], fused=each) for each in (False, True))
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(plain)
+    compat.forget_step(scaler, plain)
+    scaler.unscale_(plain)  # would raise the second time
+    assert (compat.loss_scale(scaler), compat.loss_scale(None)) == (8, None)
+    assert [*map(compat.unscales_by_itself, (plain, fused))] == [False, True]
+
+
+def test_the_reductions_of_a_metric():
+    assert compat.reductions(torchmetrics.MaxMetric())["max_value"](torch.tensor([1.0, 3.0])) == 3
+
+
+def test_shards():
+    """The marks of the first FSDP and of DeepSpeed need a GPU or a package, so those two are stand-ins."""
+
+    def job():
+        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+        shard = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+        return compat.local(shard).tolist(), compat.is_flattened(shard)
+
+    assert on_two_ranks(job) == [([0, 1], False), ([2, 3], False)] and compat.local(X) is X
+    zero_3, first_fsdp = SimpleNamespace(ds_id=0), SimpleNamespace(_fsdp_flattened=True)
+    assert [(compat.is_zero_3(each), compat.is_flattened(each)) for each in (zero_3, first_fsdp)] == [(1, 1), (0, 1)]
+    assert (
+        "_fsdp_flattened" in Path(torch.__file__).with_name("distributed").joinpath("fsdp/_common_utils.py").read_text()
+    )
+
+
+def test_the_step_and_the_logged_values_of_a_running_fit():
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            loss, restore = super().training_step(batch, batch_idx), compat.hook_restorer(self)
+            self._current_fx_name = "on_fit_start"
+            restore()
+            self.log("again", loss)  # which that hook may not
+            stored = compat.training_results(self.trainer)["training_step.train_loss"]
+            seen.append((compat.logging_step(self.trainer), bool(compat.step_value(stored) == loss)))
+            return loss
+
+        def on_validation_end(self):
+            logged.append(list(compat.logged_by_loop(self.trainer)))
+
+    seen, logged, module, data = [], [], Model(), loaders()
+    assert compat.trainer_of(module) is None
+    trainer = fit(module, data, limit_train_batches=4, accumulate_grad_batches=2, num_sanity_val_steps=0)
+    assert (seen, logged) == ([(0, True), (0, True), (1, True), (1, True)], [["val_loss"]])
+    assert compat.trainer_of(module) is trainer and compat.validation_source(trainer).dataloader() is data[1]
+    assert compat.seconds_between_validations(trainer) is None
+
+
+@pytest.mark.skipif(not hasattr(L.pytorch.callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
+def test_validation_by_the_clock_and_averaged_weights():
+    averaging = L.pytorch.callbacks.WeightAveraging()
+    trainer = fit(Classifier(), loaders(), averaging, limit_train_batches=2, val_check_interval={"minutes": 1})
+    assert compat.seconds_between_validations(trainer) == 60
+    assert isinstance(compat.averaged_model(averaging).module, Classifier)
+    assert compat.averaged_model(StochasticWeightAveraging(0.1)) is None
+
+
+@pytest.mark.parametrize(("strategy", "wrapped"), [("ddp_spawn", True), ("ddp", False), ("auto", False)])
+def test_only_a_spawned_stage_is_wrapped(strategy, wrapped):
+    trainer = make_trainer(strategy=strategy)
+    trainer.strategy._configure_launcher()
+    compat.wrap_spawned_stage(trainer, lambda run_stage: run_stage.__name__)
+    assert ("_run_stage" in vars(trainer)) == wrapped and (not wrapped or trainer._run_stage() == "_run_stage")
+
+
+def test_settings_of_lightnings_own_objects():
+    sampler = SubsetRandomSampler([1, 2])
+    assert compat.users_sampler(DistributedSamplerWrapper(sampler, 2, 0)) is compat.users_sampler(sampler) is sampler
+    assert [compat.uses_local_sgd(DDPStrategy(model_averaging_period=each)) for each in (None, 4)] == [False, True]
+    assert (compat.time_limit(Timer("00:00:01:00")), compat.time_limit(Timer())) == (60, None)
+    assert compat.steps_between_saves(ModelCheckpoint(every_n_train_steps=7)) == 7
+
+
+def test_a_last_checkpoint_is_written_only_if_it_is_pending():
+    saver = ModelCheckpoint("saved", save_last=True, every_n_train_steps=100)
+    trainer = fit(Classifier(), loaders(), saver, limit_train_batches=1, enable_checkpointing=True)
+    saver._last_checkpoint_saved = ""
+    for is_pending in (True, False):
+        Path("saved/last.ckpt").unlink(missing_ok=True)
+        compat.save_pending_last(saver, trainer)
+        assert Path("saved/last.ckpt").exists() == is_pending
+
+
+def test_every_name_in_compat_is_tested_here():
+    tree = ast.parse(Path(compat.__file__).read_text())
+    names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    names |= {
+        each.id
+        for node in tree.body
+        if isinstance(node, ast.Assign)
+        for target in node.targets
+        for each in ast.walk(target)
+        if isinstance(each, ast.Name)
+    }
+    text = Path(__file__).read_text()
+    assert {name for name in names if not name.startswith("_") and f"compat.{name}" not in text} == {"Patch"}
+
+
+def test_no_other_module_uses_a_private_name_that_the_package_does_not_define():
+    trees = [ast.parse(path.read_text()) for path in ROOT.glob("lightning_hacks/**/*.py") if path.stem != "compat"]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    used |= {each.name for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names}
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    foreign = {name for name in used - own if name.startswith("_") and not name.startswith("__")}
+    of_python_and_argparse = {
+        "_replace",
+        "_fields",
+        "_getframe",
+        "_actions",
+        "_option_string_actions",
+        "_subcommands_action",
+    }
+    assert foreign - {"_real", "_copier"} <= of_python_and_argparse
