@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum
 from functools import cache, partial
 from types import FrameType
 from typing import Any
@@ -222,6 +223,25 @@ def save_pending_last(saver: Any, trainer: Any) -> None:
     """Write the `last.ckpt` that `ModelCheckpoint` would otherwise write when training ends."""
     if getattr(saver, "save_last", None) and not saver._last_checkpoint_saved:
         saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+
+
+class EarlyStoppingReason(Enum):
+    """Lightning's enum of this name, for the versions that lack it."""
+
+    NOT_STOPPED, STOPPING_THRESHOLD, DIVERGENCE_THRESHOLD, PATIENCE_EXHAUSTED, NON_FINITE_METRIC = range(5)
+
+
+def stopping_reasons(early_stopping_module: Any) -> Any:
+    return getattr(early_stopping_module, "EarlyStoppingReason", EarlyStoppingReason)
+
+
+def require_monitored(stopper: Any, trainer: Any) -> None:
+    """Raise or warn as Lightning's `EarlyStopping` does when its metric is not logged."""
+    stopper._validate_condition_metric(trainer.callback_metrics)
+
+
+def log_improvement(stopper: Any, trainer: Any, score: Tensor) -> None:
+    stopper._log_info(trainer, stopper._improvement_message(score), True)
 
 
 def averaged_model(callback: Any) -> Any:

@@ -40,6 +40,7 @@ class ScriptedMixin:
         self.net = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))
         self.script, self.schedule, self.name = script, schedule, name
         self.checks, self.validated, self.tested = 0, {}, None
+        self.checked_at = self.resumed_at = None
 
     def forward(self, x):
         return self.net(x)
@@ -49,6 +50,12 @@ class ScriptedMixin:
 
     def validation_step(self, batch, batch_idx):
         self(batch[0])
+
+    def on_validation_epoch_start(self):
+        """Lightning 2.4 repeats the validation at which a checkpoint was saved. The same weights score the same."""
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.checks -= self.global_step == self.resumed_at
+            self.checked_at, self.resumed_at = self.global_step, None
 
     def on_validation_batch_end(self, *args):
         if not self.trainer.sanity_checking:
@@ -68,10 +75,11 @@ class ScriptedMixin:
         self.tested = weights_of(self)
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["checks"] = self.checks
+        checkpoint["checks"] = self.checks, self.checked_at
 
     def on_load_checkpoint(self, checkpoint):
-        self.checks = checkpoint["checks"]
+        self.checks, self.checked_at = checkpoint["checks"]
+        self.resumed_at = self.checked_at
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.01)

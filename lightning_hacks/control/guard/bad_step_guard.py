@@ -22,9 +22,7 @@ from lightning_hacks.engine import distributed
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.recorder import Recorder
 from lightning_hacks.engine.run import WINDOW, Run
-from lightning_hacks.watch import compat, shards
-from lightning_hacks.watch.arrays import host_copy, stored_values
-from lightning_hacks.watch.compat import local
+from lightning_hacks.watch import arrays, compat, shards
 from lightning_hacks.watch.patches import shadow
 
 MANUAL_BATCHES = 16  # held for saving under manual optimisation, where the length of an accumulation is unknown
@@ -113,9 +111,9 @@ class BadStepGuard(Observer):
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._run is None:
             return
-        size = local(loss).detach().abs()
+        size = compat.local(loss).detach().abs()
         size = size.max() if size.ndim else size
-        if (scale := _scale(trainer)) is not None:
+        if (scale := compat.loss_scale(_scaler(trainer))) is not None:
             size = size / scale
         self._loss = size if self._loss is None else torch.maximum(self._loss, size)
 
@@ -137,9 +135,7 @@ class BadStepGuard(Observer):
             leave_hook()
             for weight in _weights(optimizer):
                 weight.grad = None
-            if (
-                scaler := getattr(self._run.trainer.precision_plugin, "scaler", None)
-            ) is not None and scaler.is_enabled():
+            if (scaler := _scaler(self._run.trainer)) is not None and scaler.is_enabled():
                 compat.forget_step(scaler, optimizer)  # the scale is not to blame, so it stays
             self._buffers.put_back()
             return None
@@ -172,7 +168,7 @@ class BadStepGuard(Observer):
 
     def _judge(self, trainer: Any, optimizer: Any) -> Finding | None:
         """All ranks see the same rows and hold the same history, so they come to the same decision."""
-        weights, scale = _weights(optimizer), _scale(trainer)
+        weights, scale = _weights(optimizer), compat.loss_scale(_scaler(trainer))
         norm = _norm([each for weight in weights if (each := weight.grad) is not None], trainer.strategy.root_device)
         row = [torch.zeros_like(norm) if self._loss is None else self._loss.to(norm), norm]
         if scale is not None:
@@ -210,7 +206,7 @@ class BadStepGuard(Observer):
         if rank in skip.evidence["ranks"]:
             path = files.join(run.folder, "bad-steps", f"step-{run.step}-rank-{rank}.pt")
             try:
-                batches = host_copy(list(self._batches))
+                batches = arrays.host_copy(list(self._batches))
                 content = io.BytesIO()
                 torch.save({"step": run.step, "batch_idx": run.batch_idx, "batches": batches}, content)
                 files.write(path, content.getvalue())
@@ -224,18 +220,14 @@ def _weights(optimizer: Any) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _scale(trainer: Any) -> Tensor | None:
-    """The GradScaler's present scale, on the device."""
-    return compat.loss_scale(getattr(trainer.precision_plugin, "scaler", None))
+def _scaler(trainer: Any) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
 
 
 def _norm(gradients: list[Tensor], device: torch.device) -> Tensor:
     if not gradients:
         return torch.zeros((), device=device)
-    parts = [*map(stored_values, gradients)]
-    if any(part.dtype == torch.float16 for part in parts):  # a sound gradient's norm can pass float16's largest
-        norms = [torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32)) for part in parts]
-    else:
-        norms = list(compat.norms(parts))
-    norms = [norm if norm.device == device else norm.to(device) for norm in norms]
-    return torch.linalg.vector_norm(torch.stack(norms).float())
+    parts = [*map(arrays.stored_values, gradients)]
+    is_half = any(part.dtype == torch.float16 for part in parts)  # a sound gradient's norm can pass float16's largest
+    norms = [*map(arrays.norm, parts)] if is_half else compat.norms(parts)
+    return torch.linalg.vector_norm(torch.stack(arrays.on_one_device(norms)).float()).to(device)

@@ -12,30 +12,27 @@ from lightning_hacks.watch import compat, shards
 class BestWeights:
     """Up to two copies of the weights, on the host. Of a sharded model, rank 0 holds them and the others hold `{}`."""
 
-    def __init__(self, best: Weights | None = None, displaced: Weights | None = None) -> None:
-        self.best = best
-        self.displaced = displaced
+    def __init__(self) -> None:
+        self.best: Weights | None = None
+        self.displaced: Weights | None = None
         """After a restore, the final weights: those that the optimizer's state belongs to."""
-        self._validated: Weights | None = None
-
-    def note_validated(self, trainer: Any) -> None:
-        """Call during validation. By the time that its result is known, averaged weights are swapped out again."""
-        self._validated = None
-        self._validated = model_state.capture(trainer)
+        self.validated: Weights | None = None
+        """Those of the validation under way. By the time that its result is known, an average is swapped out again."""
+        self._unranked_path: str | None = None
 
     def settle(self, trainer: Any, *, is_best: bool) -> None:
         if is_best:
-            self.best = model_state.capture(trainer) if self._validated is None else self._validated
-        self._validated = None
+            self.best = model_state.capture(trainer) if self.validated is None else self.validated
+        self.validated = None
 
     def restore(self, trainer: Any, *, stopped: bool) -> bool:
         """Put the best weights in the model, and say whether that could be done."""
-        self._validated = None
+        self.validated = None
         # A finished `StochasticWeightAveraging` has just put in the weights that the whole run was for.
         if self.best is None or (not stopped and any(hasattr(each, "swa_end") for each in trainer.callbacks)):
             return False
         displaced = model_state.capture(trainer)
-        if not put(trainer, self.best):
+        if not _put(trainer, self.best):
             rank_zero_warn("The best weights were not restored: the model's structure has changed since then.")
             return False
         self.displaced = displaced
@@ -44,13 +41,23 @@ class BestWeights:
     def resume(self, trainer: Any) -> None:
         """Training goes on from a checkpoint. One that was saved after a restore must get its final weights back."""
         if self.displaced is not None:
-            put(trainer, self.displaced)
+            _put(trainer, self.displaced)
             self.displaced = None
         if self.best and not trainer.is_global_zero and shards.is_sharded(trainer.lightning_module):
             self.best = {}
 
+    def prepare_evaluation(self, trainer: Any) -> None:
+        """With no model passed, Lightning loads its "best" checkpoint: merely the latest, if nothing ranks them."""
+        saver = trainer.checkpoint_callback
+        self._unranked_path = getattr(saver, "best_model_path", None) if getattr(saver, "monitor", "") is None else None
 
-def put(trainer: Any, weights: Weights) -> bool:
+    def replace_unranked(self, trainer: Any) -> bool:
+        """Put the best weights in place of such a checkpoint's, and say whether that was done."""
+        path, self._unranked_path = self._unranked_path, None
+        return bool(path) and path == trainer.ckpt_path and self.best is not None and _put(trainer, self.best)
+
+
+def _put(trainer: Any, weights: Weights) -> bool:
     """Load `weights` into the model, and say whether they fit it."""
     if not model_state.put_back(trainer, weights):
         return False
@@ -60,19 +67,7 @@ def put(trainer: Any, weights: Weights) -> bool:
     return True
 
 
-def save_last_checkpoints(trainer: Any) -> None:
-    """Write any `last.ckpt` that `ModelCheckpoint` would otherwise write after the restore."""
-    for saver in trainer.checkpoint_callbacks:
-        compat.save_pending_last(saver, trainer)
-
-
 def spare_checkpoints(trainer: Any) -> None:
     """Keep callbacks that save on an exception from saving on the next one."""
     for saver in trainer.checkpoint_callbacks:
         saver.on_exception = lambda *args, saver=saver: delattr(saver, "on_exception")
-
-
-def unranked_best_path(trainer: Any) -> str | None:
-    """What `ckpt_path="best"` means when `ModelCheckpoint` monitors nothing: merely its latest file."""
-    saver = trainer.checkpoint_callback
-    return getattr(saver, "best_model_path", None) if getattr(saver, "monitor", "") is None else None

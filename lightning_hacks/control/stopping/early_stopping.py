@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, Literal, NoReturn
 
 import lightning.pytorch.callbacks.early_stopping as stock
@@ -12,7 +13,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_hacks.control.stopping import best_weights, model_state, monitored
 from lightning_hacks.control.stopping.auto_patience import AutoPatience
-from lightning_hacks.control.stopping.rules import NON_FINITE_STOP, outcome
+from lightning_hacks.control.stopping.rules import NON_FINITE_STOP, Stop, failure, outcome
+from lightning_hacks.control.stopping.state import CheckHistory, FlaggedFindings, Phase
 from lightning_hacks.control.stopping.stop_rule import DEFAULT_RISK, StopRule
 from lightning_hacks.core import metric_names
 from lightning_hacks.core.catalog import catalog
@@ -81,9 +83,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         self._check_on_train_epoch_end = check_on_train_epoch_end
         self.restore_best, self.risk, self.warmup = restore_best, risk, warmup
         self.stop_on = [stop_on] if isinstance(stop_on, str) else list(stop_on)
-        self._reasons: Any = stock.EarlyStoppingReason
-        self._fitting = True
-        self._stand_in_for: str | None = None
+        self._reasons: Any = compat.stopping_reasons(stock)
         self._check_arguments(check_mode)
         super().__init__(dirpath)
 
@@ -108,21 +108,23 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         self.best_score = torch.tensor(math.inf if self.mode == "min" else -math.inf)
         self.stopping_reason, self.stopping_reason_message = self._reasons.NOT_STOPPED, None
         self._auto = AutoPatience(StopRule(self.mode, risk=self.risk, min_delta=self.min_delta))
-        self._kept = best_weights.BestWeights()
-        self._seen: dict[str, Any] = {"checks": 0, "at_batch": -1, "best": None, "flagged": [], "stop": None}
+        self._kept, self._history, self._flagged = best_weights.BestWeights(), CheckHistory(), FlaggedFindings()
+        self._phase = Phase.STARTING
+        self._decision: Stop | None = None
         self._born_non_finite: list[str] = []
         self._failure: Finding | None = None
-        self._leads = self._begun = self._training = self._noted = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if isinstance(trainer, pytorch_lightning.Trainer):
-            self._reasons = pytorch_lightning.callbacks.early_stopping.EarlyStoppingReason
+            self._reasons = compat.stopping_reasons(pytorch_lightning.callbacks.early_stopping)
         super().setup(trainer, pl_module, stage)
-        self._fitting = stage == "fit"
-        self._stand_in_for = None if self._fitting else best_weights.unranked_best_path(trainer)
-        if self._fitting:
+        if stage == "fit":
+            if self._decision:  # older versions of Lightning carry the last fit's stop over to this one
+                trainer.should_stop = False
             self.reset()  # scores of an earlier fit may come from other data; a checkpoint is loaded after this
-            self._leads = self is max(_family(trainer), key=lambda each: each.restore_best)
+        else:
+            self._phase = Phase.EVALUATING
+            self._kept.prepare_evaluation(trainer)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         watched = {rule.code for each in Recorder.of(trainer).observers for rule in each.rules}
@@ -132,16 +134,16 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             raise ValueError("Weights under DeepSpeed stage 3 cannot be restored. Pass restore_best=False.")
 
     def begin(self, run: Run) -> None:
-        trainer, self._training, self._begun = run.trainer, not run.trainer.fast_dev_run, True
+        trainer, self._phase = run.trainer, Phase.ENDED if run.trainer.fast_dev_run else Phase.TRAINING
         run.report(NON_FINITE_STOP.resolved())  # so that a second failure on this Trainer is news, and reaches `act`
         self._kept.resume(trainer)
         self._born_non_finite = model_state.non_finite(run.module) if self.check_finite else []  # as a -inf mask is
         if not self._auto.rule.checks:
             self._auto.origin = run.gather(plan.spent(trainer) | {"epochs": trainer.current_epoch})[0]
-        if (stop := self._seen["stop"]) and stop["settings"] == self._settings(trainer):
+        if self._decision and self._decision.settings == self._settings(trainer):
             trainer.should_stop = True  # resumed from the checkpoint of the stop itself
         else:
-            self._seen["stop"], self.stopping_reason_message = None, None
+            self._decision = self.stopping_reason_message = None
             self.stopped_epoch, self.stopping_reason = 0, self._reasons.NOT_STOPPED
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
@@ -155,24 +157,24 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         drained, broken = zip(*run.gather((self._auto.drain(), mine)))
         self._auto.pool(list(drained))
         if names := next(filter(None, broken), None):
-            self._report_failure(run, f"{names[0]} is no longer finite", [bool(each) for each in broken])
+            self._failure = failure(f"{names[0]} is no longer finite", [bool(each) for each in broken])
+            run.report(self._failure)
         elif not run.alone:
             self._stop_on_findings(run)
 
     def act(self, run: Run, news: list[Finding]) -> None:
         if self._failure:
-            self._fail(run)
-        self._seen["flagged"] += [[each.code, each.subject] for each in news if each.code in self.stop_on]
+            self._fail(run, self._failure)
+        self._flagged.add(news, self.stop_on)
         self._stop_on_findings(run)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._noted = False
+        self._kept.validated = None
         self.on_test_start(trainer, pl_module)
 
     def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._noted and self._training and self._keeps and not metric_names.is_training(self.monitor):
-            self._noted = True
-            self._kept.note_validated(trainer)
+        if self._kept.validated is None and self._keeps(trainer) and not metric_names.is_training(self.monitor):
+            self._kept.validated = model_state.capture(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._training and not self._check_on_train_epoch_end:
@@ -183,48 +185,68 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             self._check(trainer, only_if_fresh=False)
 
     def restore(self, run: Run) -> None:
-        if self._training and self._keeps and self._kept.best is not None:
-            best_weights.save_last_checkpoints(run.trainer)
+        if self._keeps(run.trainer) and self._kept.best is not None:
+            for saver in run.trainer.checkpoint_callbacks:  # or `last.ckpt` would get the restored weights
+                compat.save_pending_last(saver, run.trainer)
         self._conclude(run)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         """Resumed with its budget spent, a fit reaches none of the training hooks."""
-        if not self._begun and self._seen["checks"]:
+        if self._phase is Phase.STARTING and self._history.checks:
             self._kept.resume(trainer)
-            self._training = True
+            self._phase = Phase.TRAINING
             self._conclude(Recorder.of(trainer).run)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._training = False
+        self._phase = Phase.ENDED
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        """With no model passed, Lightning loads its "best" checkpoint, which by default is only the latest."""
-        if self._stand_in_for and self._stand_in_for == trainer.ckpt_path and self.restore_best:
-            self._stand_in_for = None
-            if self._kept.best is not None and best_weights.put(trainer, self._kept.best) and trainer.is_global_zero:
-                terminal.say(f"Using the weights with the best {self.monitor}, not those of the latest checkpoint.")
+        if self.restore_best and self._kept.replace_unranked(trainer) and trainer.is_global_zero:
+            terminal.say(f"Using the weights with the best {self.monitor}, not those of the latest checkpoint.")
 
     on_predict_start = on_test_start
 
     def state_dict(self) -> dict[str, Any]:
-        ours = {"patience": plain(self.patience), "seen": self._seen, "auto": self._auto.state_dict()}
+        """The same keys on every version of Lightning, whose own callback did not always store its reason."""
+        seen = asdict(self._history) | {
+            "flagged": self._flagged.keys,
+            "stop": self._decision and asdict(self._decision),
+        }
+        if not self._history.checks:
+            del seen["best_is_latest"]
+        reason = {
+            "stopping_reason": self.stopping_reason.value,
+            "stopping_reason_message": self.stopping_reason_message,
+        }
+        ours = {"patience": plain(self.patience), "seen": seen, "auto": self._auto.state_dict()}
         weights = {"best": self._kept.best, "displaced": self._kept.displaced}
-        return stock.EarlyStopping.state_dict(self) | ours | weights
+        return stock.EarlyStopping.state_dict(self) | reason | ours | weights
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Settings stay as the user has now given them. A checkpoint of Lightning's own callback loads too."""
-        if self._fitting or self._kept.best is None:
-            self._kept = best_weights.BestWeights(state_dict.get("best"), state_dict.get("displaced"))
-        if self._fitting:
-            stock.EarlyStopping.load_state_dict(self, state_dict | {"patience": self.patience})
-            self.stopping_reason = self._reasons(self.stopping_reason.value)
-            if "seen" in state_dict:
-                self._seen = state_dict["seen"]
-                self._auto.load_state_dict(state_dict["auto"])
+        if self._phase is not Phase.EVALUATING or self._kept.best is None:
+            self._kept.best, self._kept.displaced = state_dict.get("best"), state_dict.get("displaced")
+        if self._phase is Phase.EVALUATING:
+            return
+        stock.EarlyStopping.load_state_dict(self, state_dict | {"patience": self.patience})
+        self.stopping_reason = self._reasons(state_dict.get("stopping_reason", self._reasons.NOT_STOPPED))
+        self.stopping_reason_message = state_dict.get("stopping_reason_message")
+        if seen := dict(state_dict.get("seen", {})):
+            self._decision = Stop(**stop) if (stop := seen.pop("stop")) else None
+            self._flagged = FlaggedFindings(list(seen.pop("flagged")))
+            self._history = CheckHistory(**seen)
+            self._auto.load_state_dict(state_dict["auto"])
 
     @property
-    def _keeps(self) -> bool:
-        return self.restore_best and self._leads
+    def _training(self) -> bool:
+        return self._phase is Phase.TRAINING
+
+    def _leads(self, trainer: Any) -> bool:
+        """Of several stoppers, the first that restores leads: it keeps the weights and speaks for the rest."""
+        return self is max(_stoppers(trainer), key=lambda each: each.restore_best)
+
+    def _keeps(self, trainer: Any) -> bool:
+        return self._training and self.restore_best and self._leads(trainer)
 
     def _checks_epochs(self, trainer: Any) -> bool:
         if self._check_on_train_epoch_end is not None:
@@ -234,7 +256,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
     def _check(self, trainer: Any, *, only_if_fresh: bool) -> None:
         """One check a batch at most. A validation metric is checked at once, ahead of any checkpoint."""
         run, at_batch = Recorder.of(trainer).run, _batches(trainer)
-        if at_batch == self._seen["at_batch"]:
+        if at_batch == self._history.at_batch:
             return
         mine = (monitored.Logged.read(trainer, self.monitor), self._auto.drain(), plan.spent(trainer))
         logged, drained, spent = zip(*distributed.exchange(mine, trainer.strategy.root_device))
@@ -243,38 +265,31 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             return
         if (current := monitored.mean(logged)) is None:
             if run.batches:  # an epoch that was resumed at its very end had no chance to log it
-                self._validate_condition_metric(trainer.callback_metrics)
+                compat.require_monitored(self, trainer)
             return
-        self._seen |= {"checks": self._seen["checks"] + 1, "at_batch": at_batch}
+        step = max(run.step - (not trainer.validating), 0)  # after an epoch's last batch, the axis has moved on
+        check = {"monitor": self.monitor, "value": float(current), "step": step, "epoch": trainer.current_epoch}
+        self._history.add(check, at_batch, self.mode)
         if self.check_finite and not current.isfinite():
-            self._report_failure(run, f"{self.monitor} is {float(current)}", [each.is_broken for each in logged])
+            self._failure = failure(f"{self.monitor} is {float(current)}", [each.is_broken for each in logged])
+            run.report(self._failure)
             Recorder.of(trainer).together()
-            self._fail(run)
-        self._note_best(run, float(current))
+            self._fail(run, self._failure)
+        if self._keeps(trainer):
+            self._kept.settle(trainer, is_best=self._history.best_is_latest)
+        if self._leads(trainer):
+            run.record.best = self._history.best
+            run.record.sections.setdefault("stopping", {})
         if (verdict := self._judge(trainer, current, spent[0])) and self._may_stop(trainer):
             self._stop(run, *verdict)
         self._stop_on_findings(run)
-
-    def _note_best(self, run: Run, value: float) -> None:
-        best, sign = self._seen["best"], 1 if self.mode == "min" else -1
-        is_best = math.isfinite(value) and (best is None or sign * value < sign * best["value"])
-        self._seen["best_is_latest"] = is_best
-        if is_best:
-            step = run.step - (not run.trainer.validating)  # after an epoch's last batch, the axis has moved on
-            self._seen["best"] = {"monitor": self.monitor, "value": value, "step": max(step, 0)}
-            self._seen["best"]["epoch"] = run.trainer.current_epoch
-        if self._keeps:
-            self._kept.settle(run.trainer, is_best=is_best)
-        if self._leads:
-            run.record.best = self._seen["best"]
-            run.record.sections.setdefault("stopping", {})
 
     def _judge(self, trainer: Any, current: torch.Tensor, spent: plan.Amounts) -> tuple[str, str] | None:
         """The name of Lightning's reason to stop and the words for it, or None to go on."""
         better, value = self.monitor_op, float(current)
         gained = bool(better(current - self.min_delta, self.best_score))
         if gained and self.verbose:
-            self._log_info(trainer, self._improvement_message(current), True)
+            compat.log_improvement(self, trainer, current)
         self.best_score, self.wait_count = (current, 0) if gained else (self.best_score, self.wait_count + 1)
         exhausted = self._auto.check(trainer, value, spent) if self.patience == "auto" else None
         if self.patience != "auto" and not gained and self.wait_count >= self.patience:
@@ -289,21 +304,18 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         """Lightning would remember a request that comes too early, and honour it though the run has recovered."""
         epochs, steps = plan.spent(trainer)["epochs"], trainer.global_step
         long_enough = epochs >= (trainer.min_epochs or 0) and steps >= (trainer.min_steps or 0)
-        warm = not self.warmup or self._seen["checks"] > self.warmup
-        return self._training and long_enough and warm and not self._seen["stop"]
+        warm = not self.warmup or self._history.checks > self.warmup
+        return self._training and long_enough and warm and not self._decision
 
     def _stop_on_findings(self, run: Run) -> None:
-        for finding in run.record.findings if self._seen["flagged"] else ():
-            is_flagged = finding.code in self.stop_on and [finding.code, finding.subject] in self._seen["flagged"]
-            if is_flagged and finding.resolved_at is None and self._may_stop(run.trainer):
-                self._stop(run, "DIVERGENCE_THRESHOLD", f"{finding.code} was found at step {finding.step}")
+        if (finding := self._flagged.first_open(run.record.findings, self.stop_on)) and self._may_stop(run.trainer):
+            self._stop(run, "DIVERGENCE_THRESHOLD", f"{finding.code} was found at step {finding.step}")
 
     def _stop(self, run: Run, reason: str, why: str) -> None:
-        trainer = run.trainer
+        trainer, failed = run.trainer, reason == "NON_FINITE_METRIC"
         left = plan.left_over_spent(plan.limits(trainer), plan.spent(trainer))
-        saved = None if math.isinf(left) or reason == "NON_FINITE_METRIC" else left / (1 + left)
-        place = {"epoch": trainer.current_epoch, "settings": self._settings(trainer)}
-        self._seen["stop"] = {"why": why, "saved": saved, "failed": reason == "NON_FINITE_METRIC", **place}
+        saved = None if math.isinf(left) or failed else left / (1 + left)
+        self._decision = Stop(why, saved, failed, trainer.current_epoch, self._settings(trainer))
         self.stopping_reason, self.stopping_reason_message = self._reasons[reason], why
         self.stopped_epoch, trainer.should_stop = trainer.current_epoch, True
 
@@ -312,36 +324,29 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         lengths = [plan.limits(trainer), trainer.min_epochs, trainer.min_steps, self.warmup]
         return plain([self.patience, self.risk, self.stop_on, *thresholds, *lengths])
 
-    def _report_failure(self, run: Run, why: str, culprits: list[bool]) -> None:
-        rank = None if all(culprits) else culprits.index(True)
-        why += "" if rank is None else f" on rank {rank}"
-        self._failure = NON_FINITE_STOP.finding(f"The run failed: {why}.", rank=rank, why=why)
-        run.report(self._failure)
-
-    def _fail(self, run: Run) -> NoReturn:
+    def _fail(self, run: Run, finding: Finding) -> NoReturn:
         """Raise, because a run that is merely told to stop still writes its checkpoint."""
-        failure, self._failure = self._failure, None
-        assert failure is not None
-        self._stop(run, "NON_FINITE_METRIC", failure.evidence["why"])
+        self._failure = None
+        self._stop(run, "NON_FINITE_METRIC", finding.evidence["why"])
         best_weights.spare_checkpoints(run.trainer)
-        for each in _family(run.trainer):
+        for each in _stoppers(run.trainer):
             each._conclude(run)
-        raise FindingError(f"{failure.code} at step {failure.step}: {failure.message} {failure.fix}")
+        raise FindingError(f"{finding.code} at step {finding.step}: {finding.message} {finding.fix}")
 
     def _conclude(self, run: Run) -> None:
-        was_training, self._training = self._training, False
-        stop = next(filter(None, (each._seen["stop"] for each in _family(run.trainer))), None)
-        if was_training and self.check_finite:
+        if not self._training:
+            return
+        self._phase, trainer = Phase.ENDED, run.trainer
+        stop = next(filter(None, (each._decision for each in _stoppers(trainer))), None)
+        if self.check_finite:
             run.report(NON_FINITE_STOP.passed())
-        if was_training and self._leads and (stop or self._seen["checks"]):
-            restored = self._keeps and self._kept.restore(run.trainer, stopped=stop is not None)
-            run.record.best = self._seen["best"] or run.record.best
-            since = _batches(run.trainer) - self._seen["at_batch"] if self._seen.get("best_is_latest") else 0
-            run.record.sections["stopping"] = outcome(stop, self._seen["best"], self._seen["checks"], restored, since)
+        if self._leads(trainer) and (stop or self._history.checks):
+            restored = self.restore_best and self._kept.restore(trainer, stopped=stop is not None)
+            run.record.best = self._history.best or run.record.best
+            run.record.sections["stopping"] = outcome(stop, self._history, restored, _batches(trainer))
 
 
-def _family(trainer: Any) -> list[EarlyStopping]:
-    """All of a Trainer's stoppers. The first that restores leads: it keeps the weights and speaks for the rest."""
+def _stoppers(trainer: Any) -> list[EarlyStopping]:
     return [each for each in trainer.callbacks if isinstance(each, EarlyStopping)]
 
 

@@ -15,7 +15,7 @@ from lightning_hacks.control.stopping.stop_rule import LR_DROP
 STEADY = 0.99  # a cut is a drop when the step before it kept this share of the rate; otherwise it is part of a decay
 ANNEALED = 0.1  # of the peak rate: below it, a smooth decay has done its work
 SPENT = 1e-4  # of the peak rate: with no budget, drops below it are not waited for, or `StepLR` would never end
-OPEN_SIGHT, MIN_SIGHT, MAX_SIGHT = 10, 10_000, 1_000_000  # with no budget, look 10 run lengths ahead; scheduler steps
+OPEN_RUNS, MIN_STEPS, MAX_STEPS = 10, 10_000, 1_000_000  # forecast: run lengths with no budget; scheduler steps
 
 
 class LrOutlook:
@@ -53,8 +53,8 @@ class LrOutlook:
     def _ahead(self, index: int, scheduler: Any, trainer: Any, left: float) -> np.ndarray:
         """The rate now, and at each later scheduler step that still has training after it."""
         now = max(scheduler.last_epoch, 0)
-        steps = max(OPEN_SIGHT * now, MIN_SIGHT) if math.isinf(left) else max(round(left * now), 1)
-        steps = min(steps, MAX_SIGHT)
+        steps = max(OPEN_RUNS * now, MIN_STEPS) if math.isinf(left) else max(round(left * now), 1)
+        steps = min(steps, MAX_STEPS)
         start, rates = self._forecasts.get(index, (now, np.empty(0)))
         if now < start or start + len(rates) < now + steps:
             start, rates = self._forecasts[index] = now, _forecast(scheduler, trainer, steps + steps // 4)

@@ -26,6 +26,7 @@ OPEN_HORIZON = 50  # with no budget, plan for as many checks again, and this man
 # are also two thirds of the run. With a budget the limit is longer than most real runs, and so leaves them to the fit.
 OPEN_PLATEAU, PLATEAU, PLATEAU_SHARE = 100, 300, 2 / 3
 LR_DROP = 0.75  # a learning rate cut by a quarter or more between two checks has dropped, not decayed
+WORSE_THAN_NOISE = 3  # typical changes between checks: a margin between a noisy plateau and a run that has turned
 DROP_GRACE = 3  # checks that a new learning rate gets to show its effect
 
 
@@ -81,7 +82,8 @@ class StopRule:
         """Whether the whole last quarter of the run is clearly worse than its best, so that this is no plateau."""
         losses = np.array(self._losses)
         window, tolerance = max(2, len(losses) // 4), _tolerance(losses, self.min_delta)
-        return bool(losses[-window:].min() - losses.min() > tolerance + 3 * _noise(losses, window, tolerance))
+        margin = tolerance + WORSE_THAN_NOISE * _noise(losses, window, tolerance)
+        return bool(losses[-window:].min() - losses.min() > margin)
 
     def state_dict(self) -> dict[str, Any]:
         """The history, and none of the settings, so that a resumed run may change those."""

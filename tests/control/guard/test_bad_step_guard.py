@@ -2,12 +2,13 @@ import copy
 import math
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
@@ -109,9 +110,10 @@ def test_a_validation_inside_a_poisoned_accumulation_sees_clean_buffers():
     assert all(map(finite, module.validated.values()))
 
 
+@pytest.mark.skipif(not hasattr(L.pytorch.callbacks, "WeightAveraging"), reason="not in this Lightning")
 def test_averaged_weights_stay_clean():
     module = Scripted()
-    train(module, planted("nan input", 15), WeightAveraging(), BadStepGuard())
+    train(module, planted("nan input", 15), L.pytorch.callbacks.WeightAveraging(), BadStepGuard())
     assert finite(weights_of(module))
 
 

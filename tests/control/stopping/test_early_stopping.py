@@ -11,22 +11,26 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import EarlyStopping as Stock
-from lightning.pytorch.callbacks import (
-    ModelCheckpoint,
-    OnExceptionCheckpoint,
-    StochasticWeightAveraging,
-    Timer,
-    WeightAveraging,
-)
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, StochasticWeightAveraging, Timer
 from torch.optim import lr_scheduler as schedulers
 
 from lightning_hacks import EarlyStopping, FindingError, StopRule, load_report
 from lightning_hacks.core.catalog import catalog
 from lightning_hacks.engine.observer import Observer
+from lightning_hacks.watch import compat
 from tests.control.stopping_helpers import DIP, Scripted, ScriptedMixin, data, finite, same, weights_of
 from tests.helpers import QUIET, fit, make_trainer, record_of
 
 PLATEAU = [1.0, 0.6, 0.4, 0.3]
+WeightAveraging = getattr(L.pytorch.callbacks, "WeightAveraging", None)
+HAS_REASONS = hasattr(Stock("score"), "stopping_reason")
+
+
+def needs(is_present, feature):
+    return pytest.mark.skipif(not is_present, reason=f"this version of Lightning has no {feature}")
+
+
+needs_averaging = needs(WeightAveraging, "WeightAveraging")
 
 
 def run(module, *callbacks, batches=2, **options):
@@ -82,7 +86,7 @@ def test_integer_patience_stops_where_lightning_does(arguments, options):
     for kind in (Stock, EarlyStopping):
         callback = kind("score", **arguments)
         trainer = run(Scripted(script, name="score"), callback, max_epochs=20, **options)
-        ends.append((trainer.global_step, callback.stopped_epoch, callback.stopping_reason))
+        ends.append((trainer.global_step, callback.stopped_epoch, HAS_REASONS and callback.stopping_reason))
     assert ends[0] == ends[1]
     assert ends[0][0] < 40
 
@@ -147,6 +151,7 @@ def test_testing_without_a_model_gets_the_best_weights_and_a_named_checkpoint_ge
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@needs_averaging
 def test_the_averaged_weights_that_were_validated_are_kept(order):
     module = Scripted()
     trainer = run(module, *[WeightAveraging(), stopper()][::order])
@@ -226,6 +231,7 @@ def test_resuming_a_run_whose_budget_is_spent_still_ends_with_the_best_weights(p
     assert same(later.validated[10], whole.validated[10])
 
 
+@needs_averaging
 def test_validating_without_a_model_gets_the_best_average():
     class Watched(Scripted):
         def validation_step(self, batch, batch_idx):
@@ -236,6 +242,7 @@ def test_validating_without_a_model_gets_the_best_average():
     assert same(module.seen, module.validated[2])
 
 
+@needs_averaging
 def test_a_checkpoint_saved_after_the_restore_resumes_with_the_last_average():
     ours, bare = Scripted(), Scripted()
     for module, callbacks in ((ours, lambda: [stopper(99)]), (bare, list)):
@@ -248,6 +255,38 @@ def test_a_checkpoint_saved_after_the_restore_resumes_with_the_last_average():
 def test_says_when_an_improving_run_loses_its_last_batches_to_the_restore(script, steps, told):
     summary = record_of(run(Scripted(script), stopper(99), max_steps=steps)).sections["stopping"]["summary"]
     assert ("never validated" in summary) == told
+
+
+def test_the_state_has_one_form_on_every_version_of_lightning():
+    callback, loaded = stopper(), stopper()
+    assert callback.state_dict()["seen"] == {"checks": 0, "at_batch": -1, "best": None, "flagged": [], "stop": None}
+    trainer = run(Scripted(), callback)
+    loaded.load_state_dict(callback.state_dict())
+    why = "val_loss did not improve in 2 checks"
+    settings = [2, 0.041, [], None, None, 0.0, {"epochs": 10}, trainer.min_epochs, None, 0]
+    for state in (callback.state_dict(), pickle.loads(pickle.dumps(loaded)).state_dict()):
+        assert (state["stopping_reason"], state["stopping_reason_message"]) == (3, why)
+        assert state["seen"] == {
+            "checks": 5,
+            "at_batch": 10,
+            "best": {"monitor": "val_loss", "value": pytest.approx(0.2), "step": 5, "epoch": 2},
+            "best_is_latest": False,
+            "flagged": [],
+            "stop": {"why": why, "saved": 0.5, "failed": False, "epoch": 4, "settings": settings},
+        }
+
+
+@needs(HAS_REASONS, "EarlyStoppingReason")
+def test_the_reasons_for_older_versions_are_numbered_like_lightnings():
+    theirs = L.pytorch.callbacks.early_stopping.EarlyStoppingReason
+    assert {each.name: each.value for each in compat.EarlyStoppingReason} == {each.name: each.value for each in theirs}
+
+
+def test_verbose_logs_each_gain_in_lightnings_words(monkeypatch):
+    said = []
+    monkeypatch.setattr("lightning.pytorch.callbacks.early_stopping.log.info", said.append)
+    run(Scripted(), stopper(verbose=True))
+    assert [line.rpartition("New best score: ")[2] for line in said] == ["1.000", "0.500", "0.200"]
 
 
 def test_a_new_patience_applies_on_resume():
@@ -297,6 +336,7 @@ def test_validation_after_every_batch_is_checked_every_batch():
     assert run(Scripted(), stopper(), batches=8, val_check_interval=1).global_step == 5
 
 
+@needs("timedelta" in str(inspect.signature(L.Trainer).parameters["val_check_interval"]), "timed validation")
 def test_validation_by_the_clock_is_checked_when_it_runs():
     assert run(Scripted(), stopper(), batches=8, val_check_interval=timedelta(microseconds=1)).global_step == 5
     assert run(Scripted(), stopper(), max_epochs=2, val_check_interval=timedelta(hours=1)).global_step == 4
@@ -337,7 +377,9 @@ def test_a_missing_metric_lists_the_logged_ones():
         {},
         {"every_n_train_steps": 1},
         {"every_n_train_steps": 1, "save_weights_only": True},
-        {"save_on_exception": True},
+        pytest.param(
+            {"save_on_exception": True}, marks=needs(hasattr(last_saver(), "save_on_exception"), "save_on_exception")
+        ),
     ],
 )
 def test_nan_weights_fail_the_run_and_reach_no_checkpoint(saving):
@@ -464,7 +506,9 @@ def test_works_under_the_pytorch_lightning_import():
     trainer = pytorch_lightning.Trainer(callbacks=[callback], max_epochs=10, **QUIET)
     trainer.fit(module, *data())
     assert trainer.early_stopping_callback is callback is make_trainer(callback).early_stopping_callback
-    assert callback.stopping_reason is pytorch_lightning.callbacks.early_stopping.EarlyStoppingReason.PATIENCE_EXHAUSTED
+    assert callback.stopping_reason.name == "PATIENCE_EXHAUSTED"
+    if HAS_REASONS:
+        assert isinstance(callback.stopping_reason, pytorch_lightning.callbacks.early_stopping.EarlyStoppingReason)
     assert same(weights_of(module), module.validated[2])
 
 
