@@ -1,32 +1,65 @@
 """What the model made of a batch, and which of the batch's values it saw."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_hacks.checks.data.rules.rows import Predictions
 from lightning_hacks.core.findings import Skip
+from lightning_hacks.engine.run import Run
 from lightning_hacks.watch.arrays import to_array
 from lightning_hacks.watch.probe import probe
-from lightning_hacks.watch.recording import Recording
-from lightning_hacks.watch.task import Task
+from lightning_hacks.watch.stored import StoredBatches
+from lightning_hacks.watch.task import Task, find_task
 
 MAX_SCORES = 64  # outputs of one sample that are compared with its label
 MAX_LABELS = 1 << 14  # of one batch, which masks exceed
+KEPT_BATCHES, KEPT_BYTES = 32, 2**23  # of training, to score the trained model on where validation cannot
 
 
-class Answers(NamedTuple):
-    labels: np.ndarray
-    predicted: np.ndarray
-    scores: np.ndarray
-    """[labels, outputs]"""
-    samples: int
+class PredictionStore:
+    """What the trained model predicts: in real validations, and for training batches that were put aside."""
+
+    def __init__(self) -> None:
+        self.training = StoredBatches(KEPT_BATCHES, KEPT_BYTES)
+        self.validation: list[Predictions] = []
+        self._taken_at = 0
+        self.are_poor = False
+        """Whether the latest ones would be reported. Then they must not be left to grow stale."""
+
+    def renew_if_due(self, run: Run) -> None:
+        """In the last validation, and each time that the run has doubled in length."""
+        if run.batches >= 2 * self._taken_at or run.is_last_validation or self.are_poor:
+            self.validation, self._taken_at = [], run.batches
+
+    def is_due(self, run: Run) -> bool:
+        return self._taken_at == run.batches
+
+    def by_split(self) -> Iterator[Predictions]:
+        """Validation comes first, since the model may have memorised the training samples."""
+        if self.validation:
+            yield _joined(self.validation)
+        if parts := [predictions_of(task) for task in map(find_task, self.training.reruns()) if task]:
+            yield _joined(parts)
+
+    def reaches_model(self, name: str, position: Sequence[int]) -> bool:
+        """Whether the model may see this position of each sample. The step may cut the target out of its table."""
+        if not self.training.batches:
+            return True
+        recording = self.training.inputs()
+        entering = [entry.value for entry in recording.entries if name in entry.sources]
+        altered = recording.batch[name].clone()
+        if not entering or any(index >= size for index, size in zip(position, altered.shape[1:])):
+            return False
+        place: Any = (slice(None), *position[: altered.ndim - 1])
+        altered[place] = (altered[place] == 0).to(altered.dtype)
+        return not all(map(torch.equal, probe(recording, entering), probe(recording, entering, {name: altered})))
 
 
-def answers(task: Task) -> Answers:
-    """The labels that count in one batch, beside the model's answers."""
+def predictions_of(task: Task) -> Predictions:
     if task.predicted().numel() != task.labels().numel():
         raise Skip("the predictions and targets differ in shape")
     scores = task.prediction.movedim(1, -1)[..., :MAX_SCORES] if task.kind == "multiclass" else task.prediction
@@ -34,24 +67,12 @@ def answers(task: Task) -> Answers:
     columns = task.labels().flatten(), task.predicted().flatten(), scores.reshape(len(counted), -1)
     stride = math.ceil(len(counted) / MAX_LABELS)
     if stride > 1:  # the same places in each sample's mask
-        counted = counted & (
-            torch.arange(len(counted), device=counted.device) % (len(counted) // len(scores)) % stride == 0
-        )
+        places = torch.arange(len(counted), device=counted.device) % (len(counted) // len(scores))
+        counted = counted & (places % stride == 0)
     labels, predicted, outputs = (to_array(each[counted]) for each in columns)
-    return Answers(labels, predicted, outputs, len(scores))
+    return Predictions(labels, predicted, outputs, len(scores))
 
 
-def joined(parts: Sequence[Answers]) -> Answers:
+def _joined(parts: Sequence[Predictions]) -> Predictions:
     labels, predicted, scores, samples = zip(*parts)
-    return Answers(np.concatenate(labels), np.concatenate(predicted), np.concatenate(scores), sum(samples))
-
-
-def reaches_model(recording: Recording, name: str, position: Sequence[int]) -> bool:
-    """Whether the model sees this position of each sample. The step may cut the target out of its table itself."""
-    entering = [entry.value for entry in recording.entries if name in entry.sources]
-    altered = recording.batch[name].clone()
-    if not entering or any(index >= size for index, size in zip(position, altered.shape[1:])):
-        return False
-    place: Any = (slice(None), *position[: altered.ndim - 1])
-    altered[place] = (altered[place] == 0).to(altered.dtype)
-    return not all(map(torch.equal, probe(recording, entering), probe(recording, entering, {name: altered})))
+    return Predictions(np.concatenate(labels), np.concatenate(predicted), np.concatenate(scores), sum(samples))

@@ -1,14 +1,14 @@
 """Bounded samples of the batches that pass through the hooks. They wait on the device until they are read."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.checks.data.rules.rows import Part, Rows
+from lightning_hacks.checks.data.rules.rows import Layout, Part, Rows
+from lightning_hacks.checks.inputs.rules.values import is_image
 from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.arrays import has_real_rows
 from lightning_hacks.watch.recording import Recording
@@ -18,39 +18,21 @@ MAX_ROWS = 2048  # two such samples of 50,000 images that are all leaked share d
 MAX_VALUES = 1 << 21  # 8 MB
 MAX_BATCHES = 128  # unless they are so small that they hold under MIN_ROWS
 MIN_ROWS = 512
-MIN_BATCHES = 8  # so that repeats show even when batches are large
+SHARES = 8  # batches that a sample spans at least, so that repeats show even when batches are large
 MAX_PARTS = 32
 IMAGE_VALUES, SEQUENCE_VALUES = 1024, 4096  # of one sample
 
 
-@dataclass
-class Layout:
-    """Which tensors of a batch are the inputs, and which holds the labels."""
-
-    inputs: list[str]
-    label: str | None = None
-    single_label: bool = False
-    """Whether a sample has one class or value, and not a mask or a vector."""
-    has_classes: bool = False
-    counts_as_is: bool = False
-    """Whether the loss gets these very labels, so that their counts are the task's."""
-    listed: bool = False
-    """Whether the inputs are a list with a tensor for each sample, as images of different sizes are."""
-    time_major: bool = False
-    """Whether the samples lie along the inputs' second axis."""
-    weighted: bool = False
-    """Whether other data of the batch enters the loss beside the labels, as rewards do beside actions."""
-
-    def labels(self, batch: dict[str, Tensor]) -> Tensor | None:
-        """A number for each sample. A mask or a vector is averaged along a ramp, so that places count too."""
-        if self.label is None or (labels := batch.get(self.label)) is None or not has_real_rows(labels):
-            return None
-        labels = labels.detach().reshape(len(labels), -1)
-        if not self.single_label:
-            return (labels * torch.linspace(0.1, 1.9, labels.shape[1], device=labels.device)).float().mean(1)
-        if labels.shape[1] > 1:
-            return labels.float().argmax(1)
-        return labels[:, 0].to(torch.long if self.has_classes else torch.float32, copy=True)
+def labels_of(layout: Layout, batch: dict[str, Tensor]) -> Tensor | None:
+    """A number for each sample. A mask or a vector is averaged along a ramp, so that places count too."""
+    if layout.label is None or (labels := batch.get(layout.label)) is None or not has_real_rows(labels):
+        return None
+    labels = labels.detach().reshape(len(labels), -1)
+    if not layout.single_label:
+        return (labels * torch.linspace(0.1, 1.9, labels.shape[1], device=labels.device)).float().mean(1)
+    if labels.shape[1] > 1:
+        return labels.float().argmax(1)
+    return labels[:, 0].to(torch.long if layout.has_classes else torch.float32, copy=True)
 
 
 def find_layout(recording: Recording, task: Task | None, batch_size: int | None) -> Layout:
@@ -71,6 +53,7 @@ def find_layout(recording: Recording, task: Task | None, batch_size: int | None)
         if task.classes and not task.whole and recording.loss is not None:
             others = (recording.loss.origin.sources - recording.inputs - targets) & batch.keys()
             layout.weighted = any(batch[name].is_floating_point() for name in others)
+    layout.recall_matters = bool(task and (layout.single_label or task.whole))
     return layout
 
 
@@ -80,7 +63,7 @@ def _add_label(layout: Layout, name: str, batch: dict[str, Tensor], task: Task) 
     if raw.numel() == len(raw) or one_hot:
         layout.label, layout.single_label = name, True
         layout.has_classes = one_hot or (bool(task.classes) and bool((raw.float().frac() == 0).all()))
-        given, used = layout.labels(batch), task.labels().flatten()
+        given, used = labels_of(layout, batch), task.labels().flatten()
         if layout.has_classes and given is not None and task.counted().all():
             layout.counts_as_is = torch.equal(given.sort().values, used.to(given.device).sort().values)
     elif task.kind != "multiclass" and raw.numel() == task.target.numel() and not layout.time_major:
@@ -95,16 +78,14 @@ class Sample:
         self.room = MAX_ROWS
         self.rows = 0
         self._offered = 0
-        self._indices: list[int] = []
-        self._parts: list[list[Tensor]] = []
-        self._labels: list[Tensor | None] = []
+        self._taken: list[tuple[int, list[Tensor], Tensor | None]] = []  # each batch's index, inputs and labels
         self._shapes: list[tuple[torch.Size, bool]] = []
 
     @property
     def full(self) -> bool:
-        return self.rows >= self.room or (len(self._indices) >= MAX_BATCHES and self.rows >= MIN_ROWS)
+        return self.rows >= self.room or (len(self._taken) >= MAX_BATCHES and self.rows >= MIN_ROWS)
 
-    def add(self, batch: dict[str, Tensor], batch_idx: int, shares: int = MIN_BATCHES) -> None:
+    def add(self, batch: dict[str, Tensor], batch_idx: int, shares: int = SHARES) -> None:
         """Take from `batch` at most one of `shares` equal parts of the room."""
         found = [batch.get(name) for name in self.layout.inputs]
         parts = [each.detach() for each in found if each is not None and has_real_rows(each)]
@@ -112,7 +93,7 @@ class Sample:
             parts = [each.swapaxes(0, 1) for each in parts if each.ndim > 1]
         if len(parts) < len(found) or not (self.layout.listed or len({len(each) for each in parts}) == 1):
             return
-        labels = self.layout.labels(batch)
+        labels = labels_of(self.layout, batch)
         size = len(parts) if self.layout.listed else len(parts[0])
         if self.layout.listed:
             parts = [_stacked([_thinned(each[None]) for each in parts])]
@@ -121,36 +102,33 @@ class Sample:
             width = sum(math.prod(map(len, _kept(shape))) for shape, _ in self._shapes)
             self.room = min(MAX_ROWS, max(MAX_VALUES // width, 64))
         taken = min(size, max(self.room // shares, 1))
-        self._parts.append([_thinned(each[:taken]) for each in parts])
-        self._labels.append(labels[:taken] if labels is not None and len(labels) == size else None)
-        self._indices.append(batch_idx)
+        labels = labels[:taken] if labels is not None and len(labels) == size else None
+        self._taken.append((batch_idx, [_thinned(each[:taken]) for each in parts], labels))
         self.rows += taken
         self._offered += size
 
     def read(self, batches: float) -> Rows:
         """The sample on the host, as part of an epoch of this many batches. Non-finite values count as 0."""
-        if not self._parts:
+        if not self._taken:
             raise Skip("the batches do not keep one layout")
-        parts = [
-            Part(name, _stacked(list(pieces)).nan_to_num(0, 0, 0).cpu().numpy(), [], is_float)
-            for name, pieces, (_, is_float) in zip(self.layout.inputs, zip(*self._parts), self._shapes)
-        ]
-        for part, (shape, _) in zip(parts, self._shapes):
-            sizes = zip(_kept(shape), part.values.shape[1:])
-            part.axes = [np.array(kept) if len(kept) == size else np.arange(size) for kept, size in sizes]
-        known = [each for each in self._labels if each is not None]
-        labels = torch.cat(known).nan_to_num(0, 0, 0).cpu().numpy() if len(known) == len(self._labels) else None
-        batch = np.repeat(self._indices, [len(each[0]) for each in self._parts])
-        served = min(1.0, len(self._indices) / batches) if 0 < batches < math.inf else 1.0
-        return Rows(parts, batch, labels, served * self.rows / self._offered, self._offered // len(self._indices))
+        indices, inputs, given = zip(*self._taken)
+        parts = []
+        for name, pieces, (shape, is_float) in zip(self.layout.inputs, zip(*inputs), self._shapes):
+            values = _stacked(list(pieces)).nan_to_num_(0, 0, 0).cpu().numpy()
+            axes = [kept if len(kept) == size else range(size) for kept, size in zip(_kept(shape), values.shape[1:])]
+            parts.append(Part(name, values, axes, is_float))
+        labels = None if any(each is None for each in given) else torch.cat(given).nan_to_num(0, 0, 0).cpu().numpy()
+        batch = np.repeat(indices, [len(each[0]) for each in inputs])
+        served = min(1.0, len(self._taken) / batches) if 0 < batches < math.inf else 1.0
+        return Rows(parts, batch, labels, served * self.rows / self._offered, self._offered // len(self._taken))
 
 
 def _kept(shape: torch.Size) -> list[Any]:
     """The indices kept on each axis: a sequence's start, so that overlaps show, or an image's grid and edges."""
-    sizes, is_image = list(shape) or [1], len(shape) >= 3
-    while math.prod(sizes) > (IMAGE_VALUES if is_image else SEQUENCE_VALUES):
+    sizes = list(shape) or [1]
+    while math.prod(sizes) > (IMAGE_VALUES if is_image(shape) else SEQUENCE_VALUES):
         sizes[sizes.index(max(sizes))] = max(sizes) * 3 // 4
-    if not is_image:
+    if not is_image(shape):
         return [range(size) for size in sizes]
     return [np.linspace(0, whole - 1, size).round().astype(int) for whole, size in zip(shape, sizes)]
 

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-from lightning_hacks.checks.inputs.first_layers import add_arrivals, first_entries
-from lightning_hacks.checks.inputs.non_finite import HoleWatch, first_hole, stored_rows
-from lightning_hacks.checks.inputs.rules import values as inputs
-from lightning_hacks.checks.inputs.rules.non_finite import INPUT_NON_FINITE, Hole, judge_hole
+from lightning_hacks.checks.inputs.first_layers import add_layer_inputs, first_entries
+from lightning_hacks.checks.inputs.non_finite import NonFiniteScanner, search, stored_rows
+from lightning_hacks.checks.inputs.rules.non_finite import INPUT_NON_FINITE, BadValue, judge_non_finite
+from lightning_hacks.checks.inputs.rules.values import PLENTY, RULES, LayerInput, judge_inputs
 from lightning_hacks.checks.inputs.summary import Row, count_classes, summarise, summarise_entries
 from lightning_hacks.core.findings import Skip
 from lightning_hacks.engine.observer import Observer
@@ -14,7 +14,6 @@ from lightning_hacks.engine.run import Run
 from lightning_hacks.render import batches, terminal
 from lightning_hacks.watch.arrays import any_non_finite
 
-SAMPLES = 64  # the inputs are judged at each probe until this many have been seen
 _LOADERS = {"training": "train_dataloader", "validation": "val_dataloaders", "test": "test_dataloaders"}
 _TITLES = {"train": "First training batch", "val": "First validation batch"}
 
@@ -26,21 +25,21 @@ class BatchInspector(Observer):
         dirpath: The folder for the report. By default, `hacks/` in the logger's folder.
     """
 
-    rules = (*inputs.RULES, INPUT_NON_FINITE)
+    rules = (*RULES, INPUT_NON_FINITE)
 
     def reset(self) -> None:
         self._tables: dict[str, list[Row]] = {}
-        self._arrivals: dict[str, inputs.Arrival] = {}
+        self._inputs: dict[str, LayerInput] = {}
         self._sampling = True
         self._unfinished: str | None = None
-        self._train, self._val = HoleWatch(), HoleWatch()
+        self._train, self._val = NonFiniteScanner(), NonFiniteScanner()
         self._losses: list[Any] = []
-        self._made: list[Hole] = []
+        self._made_by_step: list[BadValue] = []
 
     def begin(self, run: Run) -> None:
         """A validation before the fit, or an earlier fit, may have had other data."""
         self._tables.pop("train", None)
-        self._arrivals, self._sampling, self._made = {}, True, []
+        self._inputs, self._sampling, self._made_by_step = {}, True, []
 
     def before_batch(self, run: Run) -> None:
         if run.probing and self._sampling:
@@ -56,11 +55,11 @@ class BatchInspector(Observer):
             self._losses.append(outputs.get("loss"))
 
     def close_window(self, run: Run) -> None:
-        losses, made, self._losses, self._made = self._losses, self._made, [], []
-        if holes := [hole._replace(step=_step_of(run, hole.step)) for hole in self._train.holes()] or made:
+        losses, made, self._losses, self._made_by_step = self._losses, self._made_by_step, [], []
+        if found := [bad._replace(step=_step_of(run, bad.step)) for bad in self._train.read()] or made:
             weights = list(run.module.parameters())
             harmful = any_non_finite([*losses, *weights, *(each.grad for each in weights)])
-            self._report(run, self._train, holes, "training", harmful)
+            self._report(run, self._train, found, "training", harmful)
         elif self._tables.get("train"):
             run.report(INPUT_NON_FINITE.passed())
 
@@ -80,9 +79,9 @@ class BatchInspector(Observer):
 
     def after_eval(self, run: Run) -> None:
         metrics = run.trainer.callback_metrics  # on every rank: reading them can be a collective
-        if holes := self._val.holes():
+        if found := self._val.read():
             harmful = any_non_finite(metrics.values()) and not any_non_finite(run.module.parameters())
-            self._report(run, self._val, holes, "test" if run.stage == "test" else "validation", harmful)
+            self._report(run, self._val, found, "test" if run.stage == "test" else "validation", harmful)
         elif "val" in self._tables:
             run.report(INPUT_NON_FINITE.passed())
 
@@ -107,23 +106,23 @@ class BatchInspector(Observer):
         self._unfinished, rows = None, self._tables[split]
         with suppress(Skip):
             recording, task = run.recording(), run.find_task()
-            rows += [] if rows else [row for name, each in recording.batch.items() for row in summarise(each, name, ())]
-            guessed = {
-                name for name, each in recording.batch.items() if each.ndim == 1 and not each.is_floating_point()
-            }
+            batch = recording.batch
+            rows += [] if rows else [row for name, each in batch.items() for row in summarise(each, name, ())]
+            guessed = {name for name, each in batch.items() if each.ndim == 1 and not each.is_floating_point()}
             labels = guessed if task is None else task.sources - recording.inputs if task.classes else ()
-            count_classes(rows, {name: recording.batch[name] for name in labels})
+            count_classes(rows, {name: batch[name] for name in labels})
             rows += summarise_entries(recording.entries)
         if not self.quiet and run.trainer.is_global_zero:
             terminal.show(batches.table(self._tables[split], _TITLES[split]))
 
     def _sample(self, run: Run, batches: int) -> None:
+        """The inputs are judged at each probe until there are plenty."""
         self._sampling = batches == 1  # a second try, for a first step that was skipped
-        with run.attempt(*inputs.RULES):
+        with run.attempt(*RULES):
             self._judge_inputs(run)
-            self._sampling = batches < SAMPLES and any(len(each.values) < SAMPLES for each in self._arrivals.values())
+            self._sampling = batches < PLENTY and any(len(each.values) < PLENTY for each in self._inputs.values())
         if not self._sampling:
-            self._arrivals = {}
+            self._inputs = {}
 
     def _judge_inputs(self, run: Run) -> None:
         recording = run.recording()
@@ -131,16 +130,16 @@ class BatchInspector(Observer):
             raise Skip("no dense tensor of the batch reaches a layer with weights")
         for entry, tensor in entries:  # the batch can be finite until the step takes its log, or divides by zero
             if tensor.is_floating_point() and not entry.sources & self._train.ignored:
-                hole = first_hole(f"the input of {entry.layer}", tensor, run.batch_idx, run.step)
-                self._made += [hole] if hole else []
-        add_arrivals(self._arrivals, recording)
-        run.report(inputs.judge_inputs(list(self._arrivals.values())))
+                self._made_by_step += search(f"the input of {entry.layer}", tensor, run.batch_idx, run.step)
+        add_layer_inputs(self._inputs, recording)
+        run.report(judge_inputs(self._inputs.values()))
 
-    def _report(self, run: Run, watch: HoleWatch, holes: list[Hole], split: str, harmful: bool) -> None:
+    def _report(self, run: Run, scanner: NonFiniteScanner, found: list[BadValue], split: str, harmful: bool) -> None:
         """A tensor is reported once, so that values which the step handles are not blamed for a later NaN."""
         loader = getattr(run.trainer, _LOADERS[split])
-        run.report(judge_hole(hole, split, harmful, stored_rows(loader, hole) if harmful else None) for hole in holes)
-        watch.ignored.update(hole.name for hole in holes)
+        for bad in found:
+            run.report(judge_non_finite(bad, split, harmful, stored_rows(loader, bad) if harmful else None))
+            scanner.ignored.add(bad.name)
 
 
 def _step_of(run: Run, batch: int) -> int:

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
 
-from lightning_hacks.checks.inputs.rules.values import Arrival
+from lightning_hacks.checks.inputs.rules.values import LayerInput, is_image
 from lightning_hacks.watch.arrays import has_real_rows, is_dense
 from lightning_hacks.watch.calls import CHANNELS_FIRST
 from lightning_hacks.watch.recording import Entry, Recording
@@ -31,7 +30,7 @@ def first_entries(recording: Recording) -> Iterator[tuple[Entry, Tensor]]:
             yield entry, tensor
 
 
-def add_arrivals(known: dict[str, Arrival], recording: Recording) -> None:
+def add_layer_inputs(known: dict[str, LayerInput], recording: Recording) -> None:
     """Add this step's samples to `known`, by layer."""
     batch = {name: each for name, each in recording.batch.items() if has_real_rows(each)}
     varying = {name for name in recording.inputs & batch.keys() if (batch[name] != batch[name][:1]).any()}
@@ -40,30 +39,26 @@ def add_arrivals(known: dict[str, Arrival], recording: Recording) -> None:
         if not len(values := values[np.isfinite(values).all((1, 2))]):
             continue
         sources = [batch[name] for name in entry.sources & batch.keys()]
-        arrival = Arrival(
+        new = LayerInput(
             layer=entry.layer,
             source=_short(sorted(entry.sources)),
             values=values,
             stride=stride,
             op=entry.op,
             is_float=tensor.is_floating_point(),
-            is_image=entry.op in ("conv2d", "conv3d") or any(each.ndim >= 4 for each in sources),
+            is_image=entry.op in ("conv2d", "conv3d") or any(is_image(each.shape[1:]) for each in sources),
             reshaped=not any(values.shape[-1] in each.shape[1:] for each in sources),
             beside_varying=bool(varying - entry.sources),
         )
-        known[entry.layer] = _joined(known[entry.layer], arrival) if entry.layer in known else arrival
+        old = known.setdefault(entry.layer, new)
+        if old is not new and old.values.shape[-1] == values.shape[-1]:
+            positions = min(old.values.shape[1], values.shape[1])
+            old.values = np.concatenate([old.values[:, :positions], values[:, :positions]])
+            old.beside_varying |= new.beside_varying
 
 
 def _short(names: list[str]) -> str:
     return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
-
-
-def _joined(old: Arrival, new: Arrival) -> Arrival:
-    if old.values.shape[-1] != new.values.shape[-1]:
-        return old
-    positions = min(old.values.shape[1], new.values.shape[1])
-    values = np.concatenate([old.values[:, :positions], new.values[:, :positions]])
-    return replace(old, values=values, beside_varying=old.beside_varying or new.beside_varying)
 
 
 def _thinned(tensor: Tensor, op: str) -> tuple[np.ndarray, int]:
@@ -71,11 +66,8 @@ def _thinned(tensor: Tensor, op: str) -> tuple[np.ndarray, int]:
     tensor = tensor[:MAX_SAMPLES]
     if tensor.ndim == 1 or not tensor.is_floating_point():
         tensor = tensor.unsqueeze(-1)
-    channels_first = op.startswith(CHANNELS_FIRST)
-    pattern = (
-        "sample column ... -> sample (...) column" if channels_first else "sample ... column -> sample (...) column"
-    )
-    tensor = rearrange(tensor, pattern)
+    axes = "column ..." if op.startswith(CHANNELS_FIRST) else "... column"
+    tensor = rearrange(tensor, f"sample {axes} -> sample (...) column")
     stride = math.ceil(tensor.shape[-1] / MAX_COLUMNS)
     tensor = tensor[..., ::stride]
     tensor = tensor[: VALUES // tensor.shape[-1]]

@@ -1,4 +1,4 @@
-"""A look at any tensor or nest of tensors, outside a Trainer."""
+"""A summary of any tensor or nest of tensors, outside a Trainer."""
 
 import sys
 from typing import Any

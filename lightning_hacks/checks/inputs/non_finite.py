@@ -1,7 +1,7 @@
 """Find the first NaN or infinity in a stream of batches, with no host read until the window closes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.checks.inputs.rules.non_finite import Hole
+from lightning_hacks.checks.inputs.rules.non_finite import BadValue
 from lightning_hacks.watch.arrays import is_dense, on_one_device
 from lightning_hacks.watch.nests import leaves, tensors
 
 HELD_BYTES = 1 << 22  # small batches are scanned together, which spreads the cost of each torch call over many steps
 HELD_TENSORS = 256  # a tensor from a loader's worker keeps a file descriptor open, and the usual limit is 1,024
-SEARCHED_ARRAYS, SEARCHED_ROWS = 64, 1 << 22  # of a dataset, once a hole is known; this takes well under a second
+SEARCHED_ARRAYS, SEARCHED_ROWS = 64, 1 << 22  # of a dataset, once a bad value is known; this takes well under a second
 
 _Held = tuple[Any, int, int]  # a batch, its index and its step
+_Group = tuple[str, Tensor, Sequence[Tensor], Sequence[_Held]]
 
 
 class _Named(dict[str, Tensor]):
@@ -38,7 +39,7 @@ class _Scan(NamedTuple):
     """The number of bad rows, the first of them, its first bad position, and 0, 1 or 2 for NaN, inf or -inf."""
 
 
-class HoleWatch:
+class NonFiniteScanner:
     def __init__(self) -> None:
         self.ignored: set[str] = set()
         self._held: list[_Held] = []
@@ -52,18 +53,14 @@ class HoleWatch:
         if len(self._held) > self._capacity:
             self._scan_held(may_read=False)
 
-    def holes(self) -> list[Hole]:
-        """The first hole in each tensor since the last call."""
+    def read(self) -> list[BadValue]:
+        """The first NaN or infinity in each tensor since the last call."""
         self._scan_held(may_read=True)
         scans, self._scans = self._scans, []
-        if not scans:
-            return []
-        found = torch.stack(on_one_device([each.found for each in scans])).tolist()
-        holes: dict[str, Hole] = {}
-        for scan, (bad_rows, *place) in zip(scans, found):
-            if bad_rows and (hole := _located(scan, *place)).step < holes.setdefault(scan.name, hole).step:
-                holes[scan.name] = hole
-        return list(holes.values())
+        by_name: dict[str, BadValue] = {}
+        for bad in _located(scans):
+            by_name[bad.name] = min(by_name.get(bad.name, bad), bad, key=lambda each: each.step)
+        return list(by_name.values())
 
     def _scan_held(self, may_read: bool) -> None:
         held, self._held = self._held, []
@@ -77,30 +74,23 @@ class HoleWatch:
         for name, stacked, group, origins in _grouped(held):
             if name not in self.ignored and stacked.numel() and not (may_read and stacked.sum().isfinite()):
                 spans = [(tensor.shape[0], batch_idx, step) for tensor, (_, batch_idx, step) in zip(group, origins)]
-                self._scans.append(_Scan(name, tuple(stacked.shape[1:]), spans, _first_hole(stacked.detach())))
-
-
-_Group = tuple[str, Tensor, Sequence[Tensor], Sequence[_Held]]
+                self._scans.append(_Scan(name, tuple(stacked.shape[1:]), spans, _first_bad(stacked)))
 
 
 def _grouped(held: list[_Held]) -> list[_Group]:
-    """Flat batches of one layout, the usual case, are joined without a look at each, which costs more than the scan."""
+    """Flat batches of one layout, the usual case, are joined unchecked: checking each costs more than the scan."""
     last = held[-1][0]
     items = last if type(last) is dict else dict(enumerate(last)) if type(last) in (list, tuple) else None
     if items and all(type(value) is Tensor for value in items.values()):
         with suppress(LookupError, RuntimeError, TypeError):
-            groups = {key: [each[0][key] for each in held] for key, value in items.items() if _can_hold_a_hole(value)}
+            groups = {key: [each[0][key] for each in held] for key, value in items.items() if _is_scanned(value)}
             return [(f"batch[{key!r}]", _joined(group), group, held) for key, group in groups.items()]
-    return _grouped_by_shape(held)
-
-
-def _grouped_by_shape(held: list[_Held]) -> list[_Group]:
-    groups = defaultdict(list)
+    by_shape = defaultdict(list)
     for origin in held:
         for name, tensor in _tensors(origin[0]).items():
-            if _can_hold_a_hole(tensor):
-                groups[name, tensor.shape[1:], tensor.device].append((tensor, origin))
-    split: list[Any] = [(key[0], *zip(*pairs)) for key, pairs in groups.items()]
+            if _is_scanned(tensor):
+                by_shape[name, tensor.shape[1:], tensor.device].append((tensor, origin))
+    split: list[Any] = [(key[0], *zip(*pairs)) for key, pairs in by_shape.items()]
     return [(name, _joined(group), group, origins) for name, group, origins in split]
 
 
@@ -108,48 +98,48 @@ def _joined(group: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(group)) if len(group) > 1 else group[0]
 
 
-def _can_hold_a_hole(tensor: Tensor) -> bool:
+def _is_scanned(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and is_dense(tensor) and tensor.ndim > 0
 
 
-def _first_hole(stacked: Tensor) -> Tensor:
+def _first_bad(stacked: Tensor) -> Tensor:
     """A row's sum is finite only if its values are, so the whole tensor is read once and never copied."""
-    rows = stacked.unsqueeze(-1)
+    rows = stacked.detach().unsqueeze(-1)
     wide = torch.promote_types(rows.dtype, torch.float32)
     bad = rows.sum(tuple(range(1, rows.ndim)), dtype=wide).mul(0).isnan()
     row = bad.byte().argmax(0, keepdim=True)
     values = rows.index_select(0, row).reshape(-1)
-    holes = values.mul(0).isnan()
-    position = holes.byte().argmax(0, keepdim=True)
+    is_bad = values.mul(0).isnan()
+    position = is_bad.byte().argmax(0, keepdim=True)
     value = values.index_select(0, position)
-    return torch.cat([bad.sum(0, keepdim=True) * holes.any(), row, position, (value > 0) + 2 * (value < 0)])
+    return torch.cat([bad.sum(0, keepdim=True) * is_bad.any(), row, position, (value > 0) + 2 * (value < 0)])
 
 
-def _located(scan: _Scan, row: int, position: int, kind: int) -> Hole:
-    ends = np.cumsum([span[0] for span in scan.spans])
-    index = int(np.searchsorted(ends, row, side="right"))
-    rows, batch_idx, step = scan.spans[index]
-    where = tuple(map(int, np.unravel_index(position, scan.shape))) if scan.shape else ()
-    return Hole(scan.name, ("NaN", "inf", "-inf")[kind], int(row - ends[index] + rows), where, batch_idx, step)
+def _located(scans: list[_Scan]) -> Iterator[BadValue]:
+    """What these scans found, with one host read for all of them."""
+    results = torch.stack(on_one_device([each.found for each in scans])).tolist() if scans else []
+    for scan, (bad_rows, row, position, kind) in zip(scans, results):
+        if bad_rows:
+            ends = np.cumsum([span[0] for span in scan.spans])
+            index = int(np.searchsorted(ends, row, side="right"))
+            rows, batch_idx, step = scan.spans[index]
+            where = tuple(map(int, np.unravel_index(position, scan.shape))) if scan.shape else ()
+            value = ("NaN", "inf", "-inf")[kind]
+            yield BadValue(scan.name, value, int(row - ends[index] + rows), where, batch_idx, step)
 
 
-def first_hole(name: str, tensor: Tensor, batch_idx: int, step: int) -> Hole | None:
-    """The same search in one tensor, read at once."""
-    bad_rows, *place = (found := _first_hole(tensor.detach())).tolist()
-    scan = _Scan(name, tuple(tensor.shape[1:]), [(len(tensor), batch_idx, step)], found)
-    return _located(scan, *place) if bad_rows else None
+def search(name: str, tensor: Tensor, batch_idx: int, step: int) -> Iterator[BadValue]:
+    """The first NaN or infinity in one tensor, if it has any, without waiting for the window to close."""
+    return _located([_Scan(name, tuple(tensor.shape[1:]), [(len(tensor), batch_idx, step)], _first_bad(tensor))])
 
 
-def stored_rows(loader: Any, hole: Hole) -> tuple[str, list[int]] | None:
-    """An array of the dataset that has holes in the same place, and their rows. No sample is fetched to find it."""
+def stored_rows(loader: Any, bad: BadValue) -> tuple[str, list[int]] | None:
+    """An array of the dataset with such values in the same place, and their rows. No sample is fetched to find it."""
     for name, array in islice(leaves(getattr(loader, "dataset", None), "dataset"), SEARCHED_ARRAYS):
-        if (
-            isinstance(array, Tensor | np.ndarray)
-            and array.ndim == 1 + len(hole.position)
-            and len(array) <= SEARCHED_ROWS
-        ):
+        fits = isinstance(array, Tensor | np.ndarray) and array.ndim == 1 + len(bad.position)
+        if fits and len(array) <= SEARCHED_ROWS:
             with suppress(IndexError, TypeError, RuntimeError):  # another shape, or not numbers
-                place: Any = (slice(None), *hole.position)
+                place: Any = (slice(None), *bad.position)
                 column = array[place]
                 finite = column.isfinite().cpu().numpy() if isinstance(column, Tensor) else np.isfinite(column)
                 if not finite.all():

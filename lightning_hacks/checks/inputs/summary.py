@@ -18,22 +18,9 @@ MAX_CLASSES = 20  # as many counts as stay readable in a table cell
 CHUNK = 1 << 17  # values widened to float64 at a time, so that a large batch is never copied whole
 
 Row = dict[str, Any]
-_BLANK: Row = dict.fromkeys(
-    (
-        "name",
-        "dtype",
-        "shape",
-        "device",
-        "requires_grad",
-        "min",
-        "max",
-        "mean",
-        "std",
-        "non_finite",
-        "classes",
-        "enters",
-    )
-)
+_OF_TENSOR = ("dtype", "shape", "device", "requires_grad")
+_OF_VALUES = ("min", "max", "mean", "std", "non_finite", "classes")
+_BLANK: Row = dict.fromkeys(("name", *_OF_TENSOR, *_OF_VALUES, "enters"))
 
 
 def summarise(nest: Any, name: str = "batch", labels: Collection[str] | None = None) -> list[Row]:

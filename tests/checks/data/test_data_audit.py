@@ -1,5 +1,7 @@
 """What the data callbacks promise of any run: bounded memory, untouched loaders, and the rank of a local fault."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -9,10 +11,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_hacks import BatchInspector, DataAudit, load_report
 from lightning_hacks.checks.data import sampling
-from lightning_hacks.checks.data.rules import labels, noise
+from lightning_hacks.checks.data.rules import labels, leaks, noise
 from lightning_hacks.checks.data.rules.rows import Part, Rows
 from tests.checks.data_programs import audit, classify, found, mlp, table
 from tests.helpers import Classifier, fit, loaders, status
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def rows_of(values, labels=None):
@@ -47,6 +54,16 @@ def test_a_sample_stops_growing(shape):
         taken.add(batch, 0)
     rows = taken.read(10**6)
     assert len(rows) <= 1.125 * sampling.MAX_ROWS and rows.table.size <= 1.125 * sampling.MAX_VALUES
+
+
+def test_the_search_for_leaks_takes_less_memory_than_the_two_samples():
+    train, val = map(rows_of, np.random.default_rng(0).random((2, sampling.MAX_ROWS, 3, 18, 18), np.float32))
+    tracemalloc.start()
+    try:
+        assert leaks.judge_leak(train, val).status == "passed"
+        assert tracemalloc.get_traced_memory()[1] < train.table.nbytes + val.table.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_dataset_is_read_no_more_than_in_a_bare_fit():

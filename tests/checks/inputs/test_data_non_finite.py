@@ -6,29 +6,29 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis.strategies import data, integers, lists, sampled_from
 
-from lightning_hacks.checks.inputs.non_finite import HoleWatch
+from lightning_hacks.checks.inputs.non_finite import NonFiniteScanner
 from tests.checks.data_programs import Program, audit, classify, found, mlp, regress, table
 from tests.helpers import alarms, loaders, status
 
 
 @given(lists(integers(1, 5), min_size=1, max_size=150), sampled_from(["NaN", "inf", "-inf"]), data())
-def test_the_first_hole_is_found_in_any_batch(sizes, value, choices):
+def test_the_first_bad_value_is_found_in_any_batch(sizes, value, choices):
     batches = [{"x": torch.ones(size, 2, 3), "y": torch.arange(size)} for size in sizes]
     index = choices.draw(integers(0, len(sizes) - 1))
     row, *position = (choices.draw(integers(0, size - 1)) for size in batches[index]["x"].shape)
     batches[index]["x"][row, *position] = batches[-1]["x"][-1, -1, -1] = float(value)
-    watch = HoleWatch()
+    scanner = NonFiniteScanner()
     for step, batch in enumerate(batches):
-        watch.add(batch, step, 100 + step)
-    assert watch.holes() == [("batch['x']", value, row, tuple(position), index, 100 + index)]
-    assert watch.holes() == []
+        scanner.add(batch, step, 100 + step)
+    assert scanner.read() == [("batch['x']", value, row, tuple(position), index, 100 + index)]
+    assert scanner.read() == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_large_finite_values_are_no_hole(dtype):
-    watch = HoleWatch()
-    watch.add(torch.full((2, 100), torch.finfo(dtype).max, dtype=dtype), 0, 0)
-    assert watch.holes() == []
+def test_large_finite_values_pass(dtype):
+    scanner = NonFiniteScanner()
+    scanner.add(torch.full((2, 100), torch.finfo(dtype).max, dtype=dtype), 0, 0)
+    assert scanner.read() == []
 
 
 def test_a_late_nan_is_named_with_its_row_and_column():
@@ -47,12 +47,12 @@ def test_a_shuffled_nan_is_traced_to_its_rows_in_the_dataset():
 
 
 def test_ragged_and_nested_batches_are_scanned_too():
-    watch = HoleWatch()
+    scanner = NonFiniteScanner()
     for step in range(6):
-        watch.add([torch.full((2, 1 + step), torch.nan if step == 3 else 0.0)], step, step)
-    assert [(hole.name, hole.step) for hole in watch.holes()] == [("batch[0]", 3)]
-    watch.add({"boxes": [torch.zeros(0, 4), torch.tensor([[0, 1, torch.inf, 3]])], "id": "a"}, 0, 0)
-    assert [(hole.name, hole.position) for hole in watch.holes()] == [("batch['boxes'][1]", (2,))]
+        scanner.add([torch.full((2, 1 + step), torch.nan if step == 3 else 0.0)], step, step)
+    assert [(bad.name, bad.step) for bad in scanner.read()] == [("batch[0]", 3)]
+    scanner.add({"boxes": [torch.zeros(0, 4), torch.tensor([[0, 1, torch.inf, 3]])], "id": "a"}, 0, 0)
+    assert [(bad.name, bad.position) for bad in scanner.read()] == [("batch['boxes'][1]", (2,))]
 
 
 def test_an_infinite_target_in_validation_is_named():

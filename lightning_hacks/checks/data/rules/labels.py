@@ -1,10 +1,12 @@
 """The labels alone: their balance and their order."""
 
-import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from lightning_hacks.core.findings import Rule, Verdict
+from lightning_hacks.checks.data.rules.rows import SEVERAL, Layout, Predictions, Rows
+from lightning_hacks.core.findings import Finding, Rule, Skip, Verdict
 from lightning_hacks.core.symptoms import STALLED, UNSTABLE
 
 CLASS_IMBALANCE = Rule(
@@ -32,65 +34,88 @@ RECALL_DOUBT = 0.035  # the chance of so few hits from a model that finds half o
 FEW_CHANGES = 0.2  # of the changes of label that a shuffle gives; from 10 expected, chance gives this under 1 in 1,000
 EXPECTED_CHANGES = 10
 LONG_RUN = 16  # samples; samplers for metric learning put up to 8 of a class side by side
+ORDER_BATCHES = 4  # with fewer, the order of the batches hardly matters
+ONE_BATCH = 0.9  # of a batch, the run that fills it; a margin for a short last batch
+ONE_WAY = 0.98  # share of the changes of label that go one way; a sort gives 1, and a shuffle a half
+COUNTING = 0.6  # share of labels that differ from the last; `i % classes` gives 1, and mixes every batch
 
 
-def majority(counts: dict[int, int]) -> tuple[int, float]:
-    label = max(counts, key=counts.__getitem__)
-    return label, counts[label] / sum(counts.values())
+class ClassBalance:
+    """Notes what guessing would score. Where that looks like a good accuracy, it checks the trained model's recall."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()
+        self.needs_model = self._has_warned = False
+
+    def judge_sample(self, rows: Rows, layout: Layout, is_ordered: bool) -> Iterator[Verdict]:
+        if layout.counts_as_is and rows.classes is not None:
+            self.counts = Counter(rows.classes.tolist())
+        if not self.counts:
+            return
+        if rows.coverage < 1 and (is_ordered or len(self.counts) == 1):
+            raise Skip("the first batches do not show all the classes")
+        label, share = self._majority()
+        self.needs_model = layout.recall_matters and share >= LOPSIDED[len(self.counts) > 2]
+        yield CLASS_IMBALANCE.finding(
+            f"Always guessing class {label} would score {share:.1%} on the {self.counts.total():,} training labels "
+            "seen.",
+            severity="info",
+            fix="Read accuracy against that.",
+            majority=label,
+            baseline=share,
+        )
+
+    def judge_model(self, splits: Iterable[Predictions]) -> Iterator[Verdict]:
+        """On the first split that has enough rare samples."""
+        if self.needs_model and (verdict := next(filter(None, map(self._recall, splits)), None)):
+            if self._has_warned or isinstance(verdict, Finding):  # the note of the baseline stays true
+                yield verdict
+            self._has_warned = isinstance(verdict, Finding)
+
+    def would_warn(self, predictions: Predictions) -> bool:
+        return self.needs_model and isinstance(self._recall(predictions), Finding)
+
+    def _majority(self) -> tuple[int, float]:
+        [(label, count)] = self.counts.most_common(1)
+        return label, count / self.counts.total()
+
+    def _recall(self, predictions: Predictions) -> Verdict | None:
+        """The warning or its end, or None where too few rare samples were seen to tell."""
+        from scipy.special import bdtr
+
+        (label, share), (labels, predicted, *_) = self._majority(), predictions
+        rare = labels != label
+        total, found = int(rare.sum()), int((predicted[rare] != label).sum())
+        if found > LOW_RECALL * total:
+            return CLASS_IMBALANCE.resolved()
+        if bdtr(found, total, 1 / 2) > RECALL_DOUBT:
+            return None
+        accuracy, baseline = (labels == predicted).mean(), 1 - rare.mean()
+        return CLASS_IMBALANCE.finding(
+            f"Class {label} is {share:.1%} of the training labels. On {len(labels):,} labels, always guessing it would "
+            f"score {baseline:.1%} and the model scores {accuracy:.1%}: it predicts {label} for {total - found:,} of "
+            f"the {total:,} that belong to other classes.",
+            majority=label,
+            baseline=share,
+            accuracy=accuracy,
+            recall=found / total,
+        )
 
 
-def is_lopsided(counts: dict[int, int]) -> bool:
-    return majority(counts)[1] >= LOPSIDED[len(counts) > 2]
-
-
-def note_baseline(counts: dict[int, int]) -> Verdict:
-    label, share = majority(counts)
-    return CLASS_IMBALANCE.finding(
-        f"Always guessing class {label} would score {share:.1%} on the {sum(counts.values()):,} training labels seen.",
-        severity="info",
-        fix="Read accuracy against that.",
-        majority=label,
-        baseline=share,
-    )
-
-
-def judge_recall(counts: dict[int, int], labels: np.ndarray, predicted: np.ndarray) -> Verdict | None:
-    """The warning or its end, or None where too few rare samples were seen to tell."""
-    label, share = majority(counts)
-    rare = labels != label
-    total, found = int(rare.sum()), int((predicted[rare] != label).sum())
-    if found > LOW_RECALL * total:
-        return CLASS_IMBALANCE.resolved()
-    if total < 40 and sum(math.comb(total, hits) for hits in range(found + 1)) / 2**total > RECALL_DOUBT:
-        return None
-    accuracy, baseline = (labels == predicted).mean(), 1 - rare.mean()
-    return CLASS_IMBALANCE.finding(
-        f"Class {label} is {share:.1%} of the training labels. On {len(labels):,} labels, always guessing it would "
-        f"score {baseline:.1%} and the model scores {accuracy:.1%}: it answers {label} for {total - found:,} of the "
-        f"{total:,} that belong to other classes.",
-        majority=label,
-        baseline=share,
-        accuracy=accuracy,
-        recall=found / total,
-    )
-
-
-def judge_order(labels: np.ndarray, batch_size: int, whole: bool) -> Verdict | None:
-    """None while the labels are too few or too alike to tell. A steady rise counts only once the sample is `whole`."""
+def judge_order(labels: np.ndarray, batch_size: int, whole: bool) -> Verdict:
+    """A steady rise counts only once the sample is `whole`."""
     shares = np.unique(labels, return_counts=True)[1] / max(len(labels), 1)
     expected = (len(labels) - 1) * (1 - (shares**2).sum())
-    if expected < EXPECTED_CHANGES or len(labels) < 4 * batch_size:
-        return None
+    if expected < EXPECTED_CHANGES or len(labels) < ORDER_BATCHES * batch_size:
+        return LABEL_ORDER.skipped("an epoch has too few batches, or too few labels of a second class")
     moves = np.diff(labels)
     moves = moves[moves != 0]
-    one_way = max((moves > 0).mean(), (moves < 0).mean()) >= 0.98
-    grouped = len(moves) <= FEW_CHANGES * expected and len(labels) / (len(moves) + 1) >= max(LONG_RUN, batch_size * 0.9)
-    # Labels that count up one at a time and start over, as `i % classes` does, mix every batch perfectly.
-    counting = labels.dtype.kind == "i" and len(moves) > 0.6 * len(labels)
-    is_sorted = whole and one_way and len(moves) >= 20 and not counting
-    if grouped:
+    one_way = max((moves > 0).mean(), (moves < 0).mean()) >= ONE_WAY
+    counting = labels.dtype.kind == "i" and len(moves) > COUNTING * len(labels)
+    long_runs = len(labels) / (len(moves) + 1) >= max(LONG_RUN, ONE_BATCH * batch_size)
+    if long_runs and len(moves) <= FEW_CHANGES * expected:
         seen = f"come in {len(moves) + 1:,} runs of one class, where a shuffle would give about {expected + 1:,.0f}"
-    elif is_sorted:
+    elif whole and one_way and len(moves) >= SEVERAL and not counting:
         seen = f"run in order from {labels[0]:.4g} to {labels[-1]:.4g}, where a shuffle would mix them"
     else:
         return LABEL_ORDER.passed()

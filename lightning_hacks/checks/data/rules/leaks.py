@@ -1,20 +1,11 @@
 """Validation samples that the model has trained on: copies, near copies and overlapping windows."""
 
-from dataclasses import replace
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from lightning_hacks.checks.data.rules.rows import (
-    CONTINUOUS,
-    Rows,
-    bits,
-    levels,
-    odd_numbers,
-    some_columns,
-    spaced,
-    squared_distances,
-)
+from lightning_hacks.checks.data.rules.rows import SEVERAL, Rows, bits, chunks, hashed, odd_numbers
+from lightning_hacks.checks.data.rules.tables import COLUMNS, some_columns, spaced, squared_distances
+from lightning_hacks.checks.inputs.rules.values import CONTINUOUS, NARROW, is_image
 from lightning_hacks.core.findings import Finding, Rule, Verdict
 
 SPLIT_LEAK = Rule(
@@ -36,35 +27,36 @@ OVERLAPPING = 0.2  # share of validation
 RUN = 8  # values in a row that make two windows worth comparing
 VARIETY = 300  # distinct runs; a periodic signal or a counting task has fewer, and overlaps by nature
 COMPARED = 256  # validation samples that are searched for near copies and overlaps
+MIN_COPIES, MIN_MATCHES = 3, 5  # exact copies, and looser matches; a margin over the odd stray duplicate
+MIN_TRAIN = 256  # samples, to measure how often they repeat by chance
+OVER_CHANCE, OVER_NONE = 10, 0.1  # copies exceed chance repeats by this factor plus this share; both are margins
+MIN_NEIGHBOURS = 4 * NEIGHBOUR  # training samples, so that the 2 * NEIGHBOUR nearest are the closer half
+APART = 0.01  # standard deviations; where even the NEIGHBOUR-th is closer, ratios of distances say nothing
+NEAR = 0.33  # of the distance to the NEIGHBOUR-th; in many dimensions, chance alone would let a similar sample count
+PHRASE_SHARE, PHRASE = 0.25, 32  # a run of tokens is this share of a window, up to so many: short phrases recur
+KEPT_BELOW = np.uint64(2**64 // 16)  # a wide table keeps a sixteenth of its hashes, the same ones in both splits
 
 
 def judge_leak(train: Rows, val: Rows) -> Verdict:
     if [(each.name, each.values.ndim) for each in train.parts] != [(each.name, each.values.ndim) for each in val.parts]:
         return SPLIT_LEAK.skipped("training and validation batches have different layouts")
-    if _is_one_instance(train, val):
+    if len({*train.batch_keys.values(), *val.batch_keys.values()}) == 1:
         return SPLIT_LEAK.skipped("one batch serves both splits, as a graph with masks does")
     if len(train.distinct) < SMALL_SPACE[train.main.is_float] * len(train):
         return SPLIT_LEAK.passed()
     copies = _copies(train, val)
     if copies and copies.severity != "info":
         return copies
-    near = _overlaps(train, val) or _turned(train, val) or _near_copies(train, val)
-    return near or copies or SPLIT_LEAK.passed()
-
-
-def _is_one_instance(train: Rows, val: Rows) -> bool:
-    """Whether every batch of both splits has the same inputs."""
-    batches = {rows.keys[rows.batch == index].tobytes() for rows in (train, val) for index in np.unique(rows.batch)}
-    return len(batches) == 1
+    return _overlaps(train, val) or _turned(train, val) or _near_copies(train, val) or copies or SPLIT_LEAK.passed()
 
 
 def _copies(train: Rows, val: Rows) -> Finding | None:
     copied = np.flatnonzero(np.isin(val.keys, train.keys) & ~val.blank)
-    if len(np.unique(val.keys[copied])) < 3:
+    if len(np.unique(val.keys[copied])) < MIN_COPIES:
         return None
     # Chance repeats a sample within the training set as readily as across the splits.
-    repeated = 1 - len(train.distinct) / len(train)
-    only_across = len(copied) >= 20 and len(train) >= 256 and len(copied) / len(val) > 10 * repeated + 0.1
+    by_chance = OVER_CHANCE * (1 - len(train.distinct) / len(train)) + OVER_NONE
+    only_across = len(copied) >= SEVERAL and len(train) >= MIN_TRAIN and len(copied) / len(val) > by_chance
     originals = np.flatnonzero(np.isin(train.keys, val.keys[copied]))
     if not (only_across or train.isolated(np.intersect1d(originals, train.distinct))):
         return None
@@ -83,12 +75,11 @@ def _turned(train: Rows, val: Rows) -> Finding | None:
     """Flips, quarter turns and rolls leave an image's sorted values as they were."""
     if not train.main.is_image:
         return None
-    known, own = (np.sort(rows.main.flat, 1) for rows in (train, val))
-    keys, val_keys = (Rows([replace(x.main, values=v)], x.batch).keys for x, v in ((train, known), (val, own)))
-    rich = levels(own.T) >= CONTINUOUS // 2  # two-tone shapes of one size all look alike this way
+    keys, val_keys = (np.concatenate([hashed(np.sort(x, 1)) for x in chunks(rows.main.flat)]) for rows in (train, val))
+    rich = np.concatenate([_is_varied(x.T) for x in chunks(val.main.flat)])  # two-tone shapes of one size sort alike
     turned = np.flatnonzero(np.isin(val_keys, keys) & ~np.isin(val.keys, train.keys) & rich)
     share = min(1.0, len(turned) / len(val) / train.coverage)
-    if len(turned) < 5 or share < NEAR_SHARE or len(np.unique(keys)) < SMALL_SPACE[True] * len(train):
+    if len(turned) < MIN_MATCHES or share < NEAR_SHARE or len(np.unique(keys)) < SMALL_SPACE[True] * len(train):
         return None
     twin = int(np.argmax(keys == val_keys[turned[0]]))
     return SPLIT_LEAK.finding(
@@ -102,18 +93,14 @@ def _turned(train: Rows, val: Rows) -> Finding | None:
 def _near_copies(train: Rows, val: Rows) -> Finding | None:
     """In d dimensions, the nearest of k neighbours is within r of the k-th's distance with chance k * r**d."""
     chosen = spaced(np.flatnonzero(~np.isin(val.keys, train.keys)), COMPARED)
-    if train.table.shape[1] != val.table.shape[1] or len(chosen) < 20 or len(train.distinct) < 4 * NEIGHBOUR:
+    if train.table.shape[1] != val.table.shape[1] or len(chosen) < SEVERAL or len(train.distinct) < MIN_NEIGHBOURS:
         return None
     if val.sliding:  # a split in time, where a clean periodic signal comes back by nature
         return None
-    floats = [
-        np.concatenate([a.flat[train.distinct], b.flat[chosen]]) for a, b in zip(train.parts, val.parts) if a.is_float
-    ]
-    if not floats:
-        return None
-    table = some_columns(np.concatenate(floats, 1), 256)
-    table = table[:, levels(table[:256]) >= CONTINUOUS // 2]
-    if table.shape[1] < 4:
+    columns = some_columns(np.flatnonzero(np.concatenate([[x.is_float] * x.flat.shape[1] for x in train.parts])))
+    table = np.concatenate([train.table[:, columns][train.distinct], val.table[:, columns][chosen]])
+    table = table[:, _is_varied(table[:COMPARED])]
+    if table.shape[1] < NARROW:
         return None
     spread = table.std(0, dtype=float)
     table = (table - table.mean(0, dtype=float)) / np.maximum(spread, np.median(spread))  # blank pixels stay small
@@ -121,13 +108,13 @@ def _near_copies(train: Rows, val: Rows) -> Finding | None:
     if train.classes is not None and val.classes is not None:  # a small, tight class is not a set of copies
         distances[val.classes[chosen, None] != train.classes[train.distinct]] = np.inf
     closest = np.sqrt(np.sort(np.partition(distances, 2 * NEIGHBOUR, 1)[:, : 2 * NEIGHBOUR + 1], 1))
-    usable = np.flatnonzero(np.isfinite(closest[:, -1]) & (closest[:, NEIGHBOUR] > 0.01))
-    if len(usable) < 20:
+    usable = np.flatnonzero(np.isfinite(closest[:, -1]) & (closest[:, NEIGHBOUR] > APART))
+    if len(usable) < SEVERAL:
         return None
     nearest, middle, far = closest[usable][:, [0, NEIGHBOUR, -1]].T
     dimension = np.log(2) / max(np.median(np.log(far / middle)), 1e-3)
-    near = usable[nearest / middle < min(0.33, (NEAR_CHANCE / NEIGHBOUR) ** (1 / dimension))]
-    if len(near) < max(5, NEAR_SHARE * len(usable)):
+    near = usable[nearest / middle < min(NEAR, (NEAR_CHANCE / NEIGHBOUR) ** (1 / dimension))]
+    if len(near) < max(MIN_MATCHES, NEAR_SHARE * len(usable)):
         return None
     ratio = np.median(closest[near, 0] / closest[near, NEIGHBOUR])
     twin = train.distinct[distances[near[0]].argmin()]
@@ -144,9 +131,9 @@ def _overlaps(train: Rows, val: Rows) -> Finding | None:
     """Find a training window that shares a rare run of values, line the two up, and see whether all the rest agrees."""
     part = train.main
     other = next(each for each in val.parts if each.name == part.name)
-    if part.values.ndim > 3 or min(part.flat.shape[1], other.flat.shape[1]) < RUN + 2:
+    if is_image(part.values.shape[1:]) or min(part.flat.shape[1], other.flat.shape[1]) < RUN + 2:
         return None
-    length = RUN if part.is_float else int(np.clip(part.flat.shape[1] // 4, RUN, 32))  # short phrases recur by nature
+    length = RUN if part.is_float else int(np.clip(PHRASE_SHARE * part.flat.shape[1], RUN, PHRASE))
     known, places = _runs(part.flat, length)
     runs, first, counts = np.unique(known, return_index=True, return_counts=True)
     if len(runs) < VARIETY or (not part.is_float and len(runs) < 2 * len(np.unique(_hashes(part.flat, 2)))):
@@ -164,7 +151,7 @@ def _overlaps(train: Rows, val: Rows) -> Finding | None:
         tried += 1
         if _agree(other.values[index], int(starts[rarest]), part.values[twin], start):
             matches.append((index, twin))
-    if len(matches) < max(5, OVERLAPPING * train.coverage * len(chosen), tried / 2):
+    if len(matches) < max(MIN_MATCHES, OVERLAPPING * train.coverage * len(chosen), tried / 2):
         return None
     return SPLIT_LEAK.finding(
         f"{len(matches)} of {len(chosen)} validation samples in {part.name} are shifted copies of a training sample, "
@@ -180,17 +167,21 @@ def _hashes(table: np.ndarray, length: int) -> np.ndarray:
 
 
 def _runs(table: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The hashes of runs whose values mostly change, and where in the flat table each starts.
+    """The hashes of runs whose values mostly change, and where in the flat table each starts."""
+    kept, masks = [], []
+    for chunk in chunks(table):
+        hashes = _hashes(chunk, length)
+        changes = np.pad((chunk[:, 1:] != chunk[:, :-1]).cumsum(1, dtype=np.int16), ((0, 0), (1, 0)))
+        keep = changes[:, length - 1 :] - changes[:, : 1 - length] >= length / 2
+        masks.append(keep & (hashes < KEPT_BELOW) if table.shape[1] > COLUMNS else keep)
+        kept.append(hashes[masks[-1]])
+    rows, starts = np.nonzero(np.concatenate(masks))
+    return np.concatenate(kept), rows * table.shape[1] + starts
 
-    A wide table keeps a fixed share of all hashes, so that equal runs are kept or dropped together.
-    """
-    hashes = _hashes(table, length)
-    changes = np.pad((table[:, 1:] != table[:, :-1]).cumsum(1, dtype=np.int16), ((0, 0), (1, 0)))
-    keep = changes[:, length - 1 :] - changes[:, : 1 - length] >= length / 2
-    if table.shape[1] > 256:
-        keep &= hashes >> np.uint64(60) == 0
-    rows, starts = np.nonzero(keep)
-    return hashes[keep], rows * table.shape[1] + starts
+
+def _is_varied(table: np.ndarray) -> np.ndarray:
+    """Which columns have too many distinct values to be codes or flags."""
+    return 1 + (np.diff(np.sort(table, 0), axis=0) != 0).sum(0) >= CONTINUOUS // 2
 
 
 def _agree(one: np.ndarray, one_start: int, other: np.ndarray, other_start: int) -> bool:

@@ -1,20 +1,13 @@
 """Labels that have nothing to do with their inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import NormalDist
 
 import numpy as np
 
-from lightning_hacks.checks.data.rules.rows import (
-    Part,
-    Rows,
-    ranks,
-    some_columns,
-    spaced,
-    squared_distances,
-    standardised,
-)
-from lightning_hacks.core.findings import Finding, Rule
+from lightning_hacks.checks.data.rules.rows import NO_LABEL, SAMPLES, SEVERAL, Layout, Part, Predictions, Rows
+from lightning_hacks.checks.data.rules.tables import COLUMNS, some_columns, spaced, squared_distances, standardised
+from lightning_hacks.core.findings import Rule, Skip, Verdict
 from lightning_hacks.core.symptoms import STALLED
 
 LABEL_NOISE = Rule(
@@ -32,65 +25,94 @@ MIN_ROWS = 200  # enough to see a correlation of 0.25
 MIN_RARE = 30  # samples outside the commonest class
 NEIGHBOURS = 8
 MAX_CLASSES = 32  # the commonest are tested
+MIN_CLASS = 10  # samples of the commonest class; with fewer, the labels are more like ids
+ID_COLUMNS = 3  # so few whole numbers are ids, such as of users and items, which only a model can relate
+CLIP = 2.5  # standard deviations, so that one outlier in a rare class does not pass for a relation
+MEDIAN_ROWS = 64  # enough to find the value that fills a sparse column
+FIRST_PLACES, PLACED_TOKENS = 32, 16  # their pairs fill the 512 columns of one view
+MIN_PERIOD = 8  # values along an axis; a shorter one holds channels, which have no spectrum
+# A model with one of these faults fails to learn whatever its labels are.
+_BROKEN = ("input-constant", "non-finite", "batch-mixing", "degenerate-norm", "loss-broadcast", "not-optimized")
 
 
-def can_tell(rows: Rows) -> bool:
-    """Whether there are enough distinct samples, and enough variety in their labels, for silence to mean something."""
-    if rows.labels is None or len(rows.distinct) < MIN_ROWS:
-        return False
-    if not rows.main.is_float and rows.table.shape[1] <= 3:  # ids of users and items: only a model can relate them
-        return False
-    counts = np.unique(rows.labels[rows.distinct], return_counts=True)[1]
-    return counts.sum() - counts.max() >= MIN_RARE and (rows.classes is None or counts.max() >= 10)
+class LabelRelation:
+    """Tests whether the labels depend on the inputs. Where no quick test shows it, it waits for the trained model."""
 
+    def __init__(self) -> None:
+        self.undecided: Rows | None = None
 
-def plainly_related(rows: Rows) -> bool:
-    """The quick test, which most datasets pass: some column's mean depends on the label."""
-    assert rows.labels is not None
-    return correlated(some_columns(rows.table[rows.distinct], 256), rows.labels[rows.distinct])
+    def judge_sample(self, rows: Rows, layout: Layout) -> Verdict:
+        if rows.labels is None:
+            raise Skip(NO_LABEL)
+        if layout.weighted:
+            raise Skip("the loss weighs the labels by other data, so they may be actions taken at random")
+        labels = rows.labels[rows.distinct]
+        commonest = np.unique(labels, return_counts=True)[1].max()
+        too_few = len(labels) < MIN_ROWS or len(labels) - commonest < MIN_RARE
+        only_ids = not rows.main.is_float and rows.table.shape[1] <= ID_COLUMNS
+        if too_few or only_ids or (rows.classes is not None and commonest < MIN_CLASS):
+            raise Skip("too few distinct samples of each class, or inputs that are only ids")
+        if _correlated(some_columns(rows.table)[rows.distinct], labels):
+            return LABEL_NOISE.passed()
+        self.undecided = rows
+        return LABEL_NOISE.skipped("the model has not trained yet")
+
+    def judge_model(self, splits: Iterator[Predictions], has_fired: Callable[[str], bool]) -> list[Verdict]:
+        if not (rows := self.undecided):
+            return []
+        if not subtly_related(rows):
+            if any(map(has_fired, _BROKEN)):
+                raise Skip("another fault keeps the model from learning")
+            if not (predictions := next(splits, None)) or predictions.samples < MIN_RARE:
+                raise Skip("too few samples to score the model on")
+            if self.would_warn(predictions):
+                message = (
+                    f"Over {len(rows.distinct):,} training samples, no column of {rows.main.name} correlates with the "
+                    "label beyond chance, and similar inputs share a label no more than random ones. On "
+                    f"{predictions.samples:,} samples the trained model's outputs are unrelated to the labels too."
+                )
+                return [LABEL_NOISE.finding(message, samples=len(rows.distinct))]
+        self.undecided = None
+        return [LABEL_NOISE.resolved(), LABEL_NOISE.passed()]
+
+    def would_warn(self, predictions: Predictions) -> bool:
+        return self.undecided is not None and not _has_learned(predictions)
 
 
 def subtly_related(rows: Rows) -> bool:
     """Whether any view of the inputs correlates with the labels, or puts like labels side by side."""
     assert rows.labels is not None
-    chosen = spaced(rows.distinct, 1024)
+    chosen = spaced(rows.distinct, SAMPLES)
     labels = rows.labels[chosen]
-    views = (some_columns(view, 512) for part in rows.parts[:4] for view in _views(part, chosen))
-    return any(correlated(view, labels) or _neighbours_agree(view, labels) for view in views)
+    views = (some_columns(view, 2 * COLUMNS) for part in rows.parts[:4] for view in _views(part, chosen))
+    return any(_correlated(view, labels) or _neighbours_agree(view, labels) for view in views)
 
 
-def correlated(table: np.ndarray, labels: np.ndarray) -> bool:
+def _correlated(table: np.ndarray, labels: np.ndarray) -> bool:
     """The largest correlation between a column and a class, against Bonferroni's bound."""
-    # Clipping keeps one outlier in a rare class from passing for a relation.
-    table, targets = standardised(standardised(table).clip(-2.5, 2.5)), _encoded(labels)
-    common = (table != np.median(table[:64], 0)).sum(0) >= 20 if table.size else []
+    table, targets = standardised(standardised(table).clip(-CLIP, CLIP)), _encoded(labels)
+    common = (table != np.median(table[:MEDIAN_ROWS], 0)).sum(0) >= SEVERAL if table.size else []
     if not np.any(common) or not targets.size:
         return False
     scores = np.abs(table[:, common].T @ targets) / np.sqrt(len(table))
     return bool(scores.max() > -NormalDist().inv_cdf(DOUBT / 2 / scores.size))
 
 
-def has_learned(scores: np.ndarray, labels: np.ndarray, samples: int) -> bool:
+def _has_learned(predictions: Predictions) -> bool:
     """Whether the model's outputs follow the labels. A mask or a vector must follow more than its average shape."""
-    scores = np.nan_to_num(scores, posinf=0, neginf=0)
+    labels, samples = predictions.labels, predictions.samples
+    scores = np.nan_to_num(predictions.scores, posinf=0, neginf=0)
     if len(labels) == samples or len(labels) % samples or scores.shape[1] > 1:
-        return correlated(scores, labels)
+        return _correlated(scores, labels)
     outputs, targets = (each.reshape(samples, -1).astype(float) for each in (scores, labels))
     return _above_chance(((outputs - outputs.mean(0)) * (targets - targets.mean(0))).sum(1))
 
 
-def unrelated(rows: Rows, unseen: int) -> Finding:
-    return LABEL_NOISE.finding(
-        f"Over {len(rows.distinct):,} training samples, no column of {rows.main.name} correlates with the label beyond "
-        f"chance, and similar inputs share a label no more than random ones. On {unseen:,} samples the trained "
-        "model's outputs are unrelated to the labels too.",
-        samples=len(rows.distinct),
-    )
-
-
 def _encoded(labels: np.ndarray) -> np.ndarray:
+    from scipy.stats import rankdata
+
     if labels.dtype.kind == "f":
-        return standardised(ranks(labels)[:, None])
+        return standardised(rankdata(labels)[:, None])
     classes, counts = np.unique(labels, return_counts=True)
     return standardised(labels[:, None] == classes[np.argsort(-counts)[:MAX_CLASSES]])
 
@@ -105,8 +127,7 @@ def _views(part: Part, chosen: np.ndarray) -> Iterator[np.ndarray]:
     yield np.abs(flat - flat.mean(0))
     yield np.sort(flat, 1)
     values = part.values[chosen]
-    axes = [axis for axis in range(1, values.ndim) if values.shape[axis] >= 8]
-    if axes:
+    if axes := [axis for axis in range(1, values.ndim) if values.shape[axis] >= MIN_PERIOD]:
         yield np.abs(np.fft.rfftn(values, axes=axes)).reshape(len(values), -1)
 
 
@@ -116,7 +137,7 @@ def _token_views(flat: np.ndarray) -> Iterator[np.ndarray]:
     tokens = tokens[np.argsort(-counts)[:128]]
     yield np.stack([(flat == token).sum(1) for token in tokens], 1)
     yield np.stack([(flat == token).argmax(1) for token in tokens], 1)
-    yield (flat[:, :32, None] == tokens[:16]).reshape(len(flat), -1).astype(np.float32)
+    yield (flat[:, :FIRST_PLACES, None] == tokens[:PLACED_TOKENS]).reshape(len(flat), -1).astype(np.float32)
 
 
 def _neighbours_agree(table: np.ndarray, labels: np.ndarray) -> bool:

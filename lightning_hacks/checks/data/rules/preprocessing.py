@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from lightning_hacks.checks.data.rules.rows import Part, Rows
-from lightning_hacks.checks.inputs.rules.values import Arrival, is_dense
+from lightning_hacks.checks.inputs.rules.values import COLOURS, LayerInput, dense_columns, is_image
 from lightning_hacks.core.findings import Finding, Rule, Verdict
 
 PREPROCESSING_MISMATCH = Rule(
@@ -21,15 +21,19 @@ PREPROCESSING_MISMATCH = Rule(
 SURE = 4.0  # standard errors, taken over samples
 SHIFT = 0.75  # of the wider spread; crops, erasing and colour jitter move the mean by under half
 STRETCH = 2.8  # ratio of spreads; added noise would have to be over 2.5 times the signal
-WIDER, BEYOND = 1.8, 0.1  # a smaller ratio counts if this share of validation lies outside 99.5% of training
+WIDER, BEYOND, SPAN = 1.8, 0.1, 0.995  # a smaller ratio counts if BEYOND of validation lies outside SPAN of training
 BOTH = (0.6, 1.8)  # a shift in the narrower spread together with a stretch, as (x - 0.5) / 0.5 gives
 DRIFT = (6.0, 5.0, 20.0)  # the shift, widening and narrowing that a trend or another mix of classes does not reach
 UNITS = 20.0  # a ratio of spreads from which a single column is enough
 FEW = 16  # samples
+OTHER_MIX = 0.2  # total variation distance between the splits' classes, beyond chance; a margin over a random split
+OTHER_TARGETS = 0.5  # standard deviations between the splits' mean targets; a margin over a random split
+MASKED = 0.05  # the share of zeros that training has beyond validation; a margin between chance and masking
+SWAP_GAIN = 4  # the factor by which swapping the channels must cut the squared error, so that it halves the error
 
 
 def judge_mismatch(
-    train: Mapping[str, Arrival], val: Mapping[str, Arrival], train_rows: Rows | None, val_rows: Rows | None
+    train: Mapping[str, LayerInput], val: Mapping[str, LayerInput], train_rows: Rows | None, val_rows: Rows | None
 ) -> Iterator[Verdict]:
     drifting = bool(train_rows and val_rows and _may_drift(train_rows, val_rows))
     if train_rows and val_rows and (swapped := _swapped_channels(train_rows, val_rows)):
@@ -47,26 +51,25 @@ def _may_drift(train: Rows, val: Rows) -> bool:
     """Whether the inputs have an honest reason to differ: the targets do too, or validation is a stretch of time."""
     if train.classes is not None and val.classes is not None:
         bins = np.union1d(train.classes, val.classes)
-        both = train.classes, val.classes
-        shares = [np.bincount(np.searchsorted(bins, each), minlength=len(bins)) / len(each) for each in both]
-        noise = 0.5 * np.sqrt(len(bins) / min(len(train), len(val)))
-        if np.abs(shares[0] - shares[1]).sum() / 2 > 0.2 + noise:
+        mix, val_mix = ((each[:, None] == bins).mean(0) for each in (train.classes, val.classes))
+        noise = np.sqrt(len(bins) / min(len(train), len(val))) / 2
+        if np.abs(mix - val_mix).sum() / 2 > OTHER_MIX + noise:
             return True
     elif train.labels is not None and val.labels is not None:
         moved = abs(train.labels.mean() - val.labels.mean())
-        if moved > 0.5 * train.labels.std() and not val.main.is_image:
+        if moved > OTHER_TARGETS * train.labels.std() and not val.main.is_image:
             return True
     means = val.main.flat.mean(1, dtype=float)
     return not val.main.is_image and len(means) >= FEW and np.diff(means).var() < means.var()  # autocorrelation > 0.5
 
 
-def _rescaled(train: Arrival, val: Arrival, drifting: bool) -> Finding | None:
+def _rescaled(train: LayerInput, val: LayerInput, drifting: bool) -> Finding | None:
     one, other = train.values.astype(float), val.values.astype(float)
-    if train.is_image and train.unit == "column":
+    if train.columns_are_pixels:
         one, other = (each.reshape(len(each), -1, 1) for each in (one, other))
     off, gross = _differences(one, other, drifting)
-    gross &= is_dense(one) & is_dense(other)  # a few rare values can change a sparse column's spread at will
-    if (one == 0).mean() > (other == 0).mean() + 0.05:
+    gross &= dense_columns(one) & dense_columns(other)  # a few rare values can swing a sparse column's spread
+    if (one == 0).mean() > (other == 0).mean() + MASKED:
         off &= ~_only_masked(one, other)
     varying = (np.ptp(one, axis=(0, 1)) > 0) | (np.ptp(other, axis=(0, 1)) > 0)
     widespread = off.any() and off.sum() >= varying.sum() / 2
@@ -121,7 +124,7 @@ def _outgrown(train: np.ndarray, val: np.ndarray, wider: np.ndarray) -> np.ndarr
     """Augmentation that mutes or masks the training values leaves some at full size, so they still span validation."""
     if not wider.any():
         return wider
-    return wider & ((np.abs(val) > np.quantile(np.abs(train), 0.995, axis=(0, 1))).mean((0, 1)) > BEYOND)
+    return wider & ((np.abs(val) > np.quantile(np.abs(train), SPAN, axis=(0, 1))).mean((0, 1)) > BEYOND)
 
 
 def _moments(values: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -155,7 +158,7 @@ def _swapped_channels(train: Rows, val: Rows) -> Finding | None:
             as_is += (one.mean() - other.mean()) ** 2 / variance - 1
             swapped += (one.mean() + other.mean()) ** 2 / variance
             shown = max(shown, (one.mean(), other.mean()), key=lambda pair: abs(pair[0] - pair[1]))
-    if as_is < (2 * SURE) ** 2 or swapped > as_is / 4:
+    if as_is < (2 * SURE) ** 2 or swapped > as_is / SWAP_GAIN:
         return None
     return PREPROCESSING_MISMATCH.finding(
         f"The first and last colour channels of {val.main.name} look swapped, as between RGB and BGR: channel 0 minus "
@@ -169,7 +172,8 @@ def _swapped_channels(train: Rows, val: Rows) -> Finding | None:
 
 def _tint(part: Part) -> np.ndarray | None:
     """Each image's first channel minus its third."""
-    axis = next((axis for axis in (1, -1, 2) if part.values.ndim >= 4 and part.values.shape[axis] == 3), None)
+    shape = part.values.shape
+    axis = next((axis for axis in (1, -1, 2) if is_image(shape[1:]) and shape[axis] == COLOURS), None)
     if axis is None:
         return None
     return (part.values.take(0, axis) - part.values.take(2, axis)).reshape(len(part.values), -1).mean(1, dtype=float)

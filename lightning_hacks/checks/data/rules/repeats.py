@@ -5,7 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from lightning_hacks.checks.data.rules.rows import CONTINUOUS, Rows, some_columns, standardised
+from lightning_hacks.checks.data.rules.rows import SEVERAL, Rows
+from lightning_hacks.checks.data.rules.tables import some_columns, standardised
+from lightning_hacks.checks.inputs.rules.values import CONTINUOUS, ENOUGH
 from lightning_hacks.core.findings import Finding, Rule, Verdict
 from lightning_hacks.core.symptoms import STALLED, STRAINED
 
@@ -28,10 +30,14 @@ _STREAM_FIX = "Check that the stream is not started or seeded anew for each batc
 REPEATED = 0.4  # share of an epoch's batches; two workers that serve the same stream give a half
 FULL_BATCH = 128  # samples; one ready-made batch of this size, served over and over, is the whole dataset
 SURE = 5.0  # standard errors; one false alarm in three million
+MIN_BATCHES = 4  # with fewer, a single repeat is a third of the epoch or more
+SCARCE = 10  # samples served, and samples in the dataset, for each distinct one; a margin over natural duplicates
+SHARED, OVER_CHANCE = 0.1, 5  # repeats across workers, as a share of all and over those expected; both are margins
+MIN_PAIRS = 32  # of rows, from which the mean of their correlations is close to normal
 
 
 @dataclass(frozen=True)
-class Serving:
+class LoaderInfo:
     """What is known of the training loader."""
 
     batch_size: int | None = None
@@ -42,55 +48,55 @@ class Serving:
     """Whether the loader puts samples together itself, if need be with a batch sampler that states no size."""
 
 
-def judge_repeats(rows: Rows, serving: Serving) -> Verdict:
-    if len(np.unique(rows.batch)) < 4:
+def judge_repeats(rows: Rows, loader: LoaderInfo) -> Verdict:
+    if len(rows.batch_keys) < MIN_BATCHES:
         return REPEATED_BATCH.skipped("an epoch has under four batches")
     if rows.blank.all():
         return REPEATED_BATCH.skipped("the inputs are blank")
-    if serving.collated and serving.batch_size is None:
-        serving = replace(serving, batch_size=rows.batch_size)
-    found = _same_batches(rows, serving) or _few_samples(rows, serving)
-    if not found and serving.workers > 1:
-        found = _same_samples(rows, serving.workers) or _same_noise(rows, serving.workers)
+    if loader.collated and loader.batch_size is None:
+        loader = replace(loader, batch_size=rows.batch_size)
+    found = _same_batches(rows, loader) or _few_samples(rows, loader)
+    if not found and loader.workers > 1:
+        found = _same_samples(rows, loader.workers) or _same_noise(rows, loader.workers)
     return found or REPEATED_BATCH.passed()
 
 
-def _same_batches(rows: Rows, serving: Serving) -> Finding | None:
+def _same_batches(rows: Rows, loader: LoaderInfo) -> Finding | None:
     first: dict[bytes, int] = {}
-    indices = np.unique(rows.batch).tolist()
-    pairs = [(first.setdefault(rows.keys[rows.batch == index].tobytes(), index), index) for index in indices]
+    pairs = [(first.setdefault(keys, index), index) for index, keys in rows.batch_keys.items()]
     repeats = [(earlier, index) for earlier, index in pairs if earlier != index]
     if len(repeats) < REPEATED * len(pairs):
         return None
     earlier, index = repeats[0]
     size = (rows.batch == index).sum()
-    if len(first) == 1 and _is_whole_dataset(rows, serving):
+    if len(first) == 1 and _is_whole_dataset(rows, loader):
         return None
-    if serving.length is None and index - earlier > max(serving.workers, 1):  # a stream that cycles through its data
+    if loader.length is None and index - earlier > max(loader.workers, 1):  # a stream that cycles through its data
         return None
-    by_chance = size < 8 and not rows.isolated(rows.distinct)  # small batches from a small space
-    if by_chance or (size == 1 and 1 < len(first) < 0.5 * len(pairs) and not serving.workers):
+    by_chance = size < ENOUGH and not rows.isolated(rows.distinct)  # small batches from a small space
+    if by_chance or (size == 1 and 1 < len(first) < len(pairs) / 2 and not loader.workers):
         return None
-    shared = serving.workers > 1 and len(first) > 1
+    shared = loader.workers > 1 and len(first) > 1
     return REPEATED_BATCH.finding(
         f"Training batch {index} is the same as batch {earlier}. Of {len(pairs)} batches in one epoch "
         f"{len(repeats)} are repeats, where none is expected. They hold {len(rows.distinct):,} distinct samples.",
-        fix=_WORKER_FIX if shared else _STREAM_FIX if serving.length is None else None,
+        fix=_WORKER_FIX if shared else _STREAM_FIX if loader.length is None else None,
         batches=[earlier, index],
         share=len(repeats) / len(pairs),
     )
 
 
-def _is_whole_dataset(rows: Rows, serving: Serving) -> bool:
+def _is_whole_dataset(rows: Rows, loader: LoaderInfo) -> bool:
     """Full-batch training serves one graph or grid many times an epoch, ready-made or as a batch of one."""
-    if serving.batch_size is None:
-        return serving.length is not None or len(rows.distinct) >= FULL_BATCH
-    return serving.batch_size == serving.length or (serving.batch_size == 1 and rows.main.values.ndim == 3)
+    if loader.batch_size is None:
+        return loader.length is not None or len(rows.distinct) >= FULL_BATCH
+    is_matrix = len(rows.main.values.shape[1:]) == 2  # [nodes, features]
+    return loader.batch_size == loader.length or (loader.batch_size == 1 and is_matrix)
 
 
-def _few_samples(rows: Rows, serving: Serving) -> Finding | None:
-    distinct, length = len(rows.distinct), serving.length
-    if not (length and serving.batch_size and distinct <= min(serving.batch_size, len(rows) / 10, length / 10)):
+def _few_samples(rows: Rows, loader: LoaderInfo) -> Finding | None:
+    distinct, length = len(rows.distinct), loader.length
+    if not (length and loader.batch_size and distinct <= min(loader.batch_size, len(rows) / SCARCE, length / SCARCE)):
         return None
     if len(np.unique(rows.table[rows.distinct])) <= CONTINUOUS or not rows.isolated(rows.distinct):
         return None
@@ -105,7 +111,7 @@ def _same_samples(rows: Rows, workers: int) -> Finding | None:
     worker = rows.batch % workers
     own = sum(len(np.unique(rows.keys[worker == each])) for each in range(workers))
     within, across = len(rows) - own, own - len(rows.distinct)
-    if across < max(20, 0.1 * len(rows), 5 * workers * within):
+    if across < max(SEVERAL, SHARED * len(rows), OVER_CHANCE * workers * within):
         return None
     return REPEATED_BATCH.finding(
         f"{across:,} of {len(rows):,} training samples in one epoch were also served by another of the {workers} "
@@ -117,16 +123,17 @@ def _same_samples(rows: Rows, workers: int) -> Finding | None:
 
 def _same_noise(rows: Rows, workers: int) -> Finding | None:
     """Workers take batches in turn. With one seed, a round's batches get the same draws row for row."""
-    white = _whitened(some_columns(rows.main.flat, 256))
-    batches = [white[rows.batch == index] for index in np.unique(rows.batch)]
+    white = _whitened(some_columns(rows.main.flat))
+    batches = [white[rows.batch == index] for index in rows.batch_keys]
     within, across = [np.empty(0)], [np.empty(0)]
     for index, (one, other) in enumerate(pairwise(batches), 1):
         if len(one) == len(other):
             (within if index % workers else across).append((one * other).sum(1))
     same, apart = np.concatenate(within), np.concatenate(across)
-    if min(len(same), len(apart)) < 32 or not (error := np.hypot(*(x.std() / len(x) ** 0.5 for x in (same, apart)))):
+    if min(len(same), len(apart)) < MIN_PAIRS:
         return None
-    if (same.mean() - apart.mean()) / error < SURE or apart.mean() > same.mean() / 2:
+    error = np.sqrt(same.var() / len(same) + apart.var() / len(apart))
+    if not error or (same.mean() - apart.mean()) / error < SURE or apart.mean() > same.mean() / 2:
         return None
     return REPEATED_BATCH.finding(
         f"The {workers} workers apply the same random augmentation: in {rows.main.name}, the same row of batches 0 "

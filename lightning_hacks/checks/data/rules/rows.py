@@ -1,14 +1,53 @@
 """A bounded sample of one split, as the audit's rules read it."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 
-CONTINUOUS = 16  # distinct values; a code, a rating or a flag has fewer
+from lightning_hacks.checks.data.rules.tables import some_columns, spaced
+from lightning_hacks.checks.inputs.rules.values import is_image
+
+NO_LABEL = "the batch has no single label for each sample"
+
+SEVERAL = 20  # cases that a share or a trend rests on, so that one case moves it by at most 5%
+SAMPLES = 1024  # that a costly test reads, which bounds its time and memory
+CHUNK = 64  # rows that are hashed at a time, so that a whole sample is never copied
+SLIDING = 0.7  # variance of the steps between samples over that of the samples: 2 if unrelated, 0.7 at correlation 0.65
 FAR_APART = 4  # coordinates; neighbours in a discrete space differ in 1, or in 2 when it is one-hot
 FAR_SHARE = 0.4  # of the coordinates in which two random samples differ; a shape moved by a pixel changes a quarter
 VERY_FAR = 64  # coordinates that are enough whatever their share
+
+
+@dataclass
+class Layout:
+    """Which tensors of a batch are the inputs, and which holds the labels."""
+
+    inputs: list[str]
+    label: str | None = None
+    single_label: bool = False
+    """Whether a sample has one class or value, and not a mask or a vector."""
+    has_classes: bool = False
+    counts_as_is: bool = False
+    """Whether the loss gets these very labels, so that their counts are the task's."""
+    recall_matters: bool = False
+    """False for focal and weighted losses on masks, which are made for rare positives and keep their outputs low."""
+    listed: bool = False
+    """Whether the inputs are a list with a tensor for each sample, as images of different sizes are."""
+    time_major: bool = False
+    """Whether the samples lie along the inputs' second axis."""
+    weighted: bool = False
+    """Whether other data of the batch enters the loss beside the labels, as rewards do beside actions."""
+
+
+class Predictions(NamedTuple):
+    """The labels that the loss counts, beside the model's decision and its outputs for each."""
+
+    labels: np.ndarray
+    predicted: np.ndarray
+    scores: np.ndarray
+    samples: int
 
 
 @dataclass
@@ -17,15 +56,14 @@ class Part:
 
     name: str
     values: np.ndarray
-    """[samples, ...], thinned along each axis and padded with zeros."""
-    axes: list[np.ndarray]
+    """float32 [samples, ...], thinned along each axis and padded with zeros."""
+    axes: list[np.ndarray | range]
     """For each axis after the first, the original indices that were kept."""
     is_float: bool
 
     @property
     def is_image(self) -> bool:
-        shape = self.values.shape[1:]
-        return len(shape) >= 3 or (len(shape) == 2 and self.is_float and shape[0] == shape[1] >= 8)
+        return is_image(self.values.shape[1:], may_be_grey=self.is_float)
 
     @property
     def flat(self) -> np.ndarray:
@@ -64,8 +102,8 @@ class Rows:
     @property
     def sliding(self) -> bool:
         """Whether each sample is close to the one before, as successive windows of a series are."""
-        table = some_columns(self.main.flat, 256).astype(float)
-        return bool(np.diff(table, axis=0).var(0).sum() < 0.7 * table.var(0).sum())  # unrelated samples give 2
+        table = some_columns(self.main.flat).astype(float)
+        return bool(np.diff(table, axis=0).var(0).sum() < SLIDING * table.var(0).sum())
 
     @cached_property
     def table(self) -> np.ndarray:
@@ -73,14 +111,13 @@ class Rows:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """A 64-bit hash of each sample. Zeros add nothing to it, so it does not depend on the padding."""
-        keys = np.zeros(len(self), np.uint64)
-        for seed, part in enumerate(self.parts):
-            weights = np.ones((), np.uint64)
-            for axis, size in enumerate(part.values.shape[1:]):
-                weights = np.multiply.outer(weights, odd_numbers(size, 8 * seed + axis))
-            keys += np.einsum("ij,j->i", bits(part.flat), weights.ravel())
-        return keys
+        """A 64-bit hash of each sample."""
+        return np.sum([hashed(part.values, seed) for seed, part in enumerate(self.parts)], 0)
+
+    @cached_property
+    def batch_keys(self) -> dict[int, bytes]:
+        """The hashes of each batch's samples, by the batch's index."""
+        return {index: self.keys[self.batch == index].tobytes() for index in np.unique(self.batch).tolist()}
 
     @cached_property
     def distinct(self) -> np.ndarray:
@@ -98,15 +135,20 @@ class Rows:
 
     def isolated(self, chosen: np.ndarray) -> bool:
         """Whether these samples typically lie far from every other, so that chance would not produce them twice."""
-        others = self.table[self.distinct]
-        needed = max(2, min(FAR_APART, others.shape[1]))
-        gaps = [(others != row).sum(1) for row in self.table[spaced(chosen, 15)]]
-        nearest = np.median([gap[gap > 0].min(initial=others.shape[1]) for gap in gaps])
-        return bool(nearest >= max(needed, min(FAR_SHARE * np.median(gaps), VERY_FAR)))
+        gaps = [(self.table != row).sum(1)[self.distinct] for row in self.table[spaced(chosen, 15)]]
+        nearest = np.median([gap[gap > 0].min(initial=self.table.shape[1]) for gap in gaps])
+        return bool(nearest >= max(2, min(FAR_APART, self.table.shape[1]), min(FAR_SHARE * np.median(gaps), VERY_FAR)))
+
+
+def hashed(values: np.ndarray, seed: int = 0) -> np.ndarray:
+    """A 64-bit hash of each row. Zeros add nothing to it, so it does not depend on the padding."""
+    by_axis = [odd_numbers(size, 8 * seed + axis) for axis, size in enumerate(values.shape[1:])]
+    weights = reduce(np.multiply.outer, by_axis).ravel()
+    return np.concatenate([bits(chunk).reshape(len(chunk), -1) @ weights for chunk in chunks(values)])
 
 
 def bits(values: np.ndarray) -> np.ndarray:
-    return (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)  # adding 0 turns -0 into 0
+    return (values + np.float32(0)).view(np.uint32).astype(np.uint64)  # adding 0 turns -0 into 0
 
 
 def odd_numbers(count: int, seed: int = 0) -> np.ndarray:
@@ -114,35 +156,5 @@ def odd_numbers(count: int, seed: int = 0) -> np.ndarray:
     return np.random.PCG64(seed).random_raw(count) | np.uint64(1)
 
 
-def spaced(items: np.ndarray, count: int) -> np.ndarray:
-    """At most `count` of `items`, evenly spaced."""
-    return items[:: max(1, -(-len(items) // count))]
-
-
-def some_columns(table: np.ndarray, count: int) -> np.ndarray:
-    """At most `count` columns, the same ones for tables of one width."""
-    if table.shape[1] <= count:
-        return table
-    return table[:, np.sort(np.random.default_rng(0).choice(table.shape[1], count, replace=False))]
-
-
-def standardised(table: np.ndarray) -> np.ndarray:
-    """The columns that vary, with mean 0 and variance 1."""
-    table = table[:, (table != table[:1]).any(0)].astype(float)
-    table -= table.mean(0)
-    return (table / table.std(0)).astype(np.float32)
-
-
-def levels(table: np.ndarray) -> np.ndarray:
-    """The number of distinct values in each column."""
-    return 1 + (np.diff(np.sort(table, 0), axis=0) != 0).sum(0)
-
-
-def ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share their mean rank."""
-    ordered = np.sort(values)
-    return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, side="right")) / 2
-
-
-def squared_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.maximum((first**2).sum(1)[:, None] + (second**2).sum(1) - 2 * first @ second.T, 0)
+def chunks(values: np.ndarray) -> list[np.ndarray]:
+    return [values[start : start + CHUNK] for start in range(0, len(values), CHUNK)]

@@ -1,11 +1,14 @@
 """A column or a marker that gives the label away."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from lightning_hacks.checks.data.rules.rows import Part, Rows, ranks, spaced
-from lightning_hacks.core.findings import Finding, Rule
+from lightning_hacks.checks.data.rules.rows import NO_LABEL, SAMPLES, Layout, Part, Rows
+from lightning_hacks.checks.data.rules.tables import spaced
+from lightning_hacks.checks.inputs.rules.values import NARROW
+from lightning_hacks.core.findings import Finding, Rule, Skip, Verdict
 
 LABEL_SHORTCUT = Rule(
     code="label-shortcut",
@@ -28,86 +31,88 @@ STANDS_OUT = 20  # times less unexplained than the third best column; in a smoot
 STRAYS = 0.02  # the share of other classes that may look marked
 MARKER_AREA = 0.15  # of an image's pixels
 EDGE = 0.25  # of an image's side
+BEST = 3  # columns that are compared, since a leak may come with one twin
+EXACT = 1e-4  # unexplained variance that counts as none, so that among exact copies none stands out
+FORECAST = 0.25  # share of a column that equals other samples' targets; a margin below the 1 that a lag gives
+COVERED = 0.8  # of the samples belong to classes that are given away; a margin over one class with a typical value
+CODE_SHARE, STRONG_SHARE = 1 / 3, 0.1  # of the columns may be fixed or strong; with more, the data is just easy
+NEAR_COPY, RIVAL = 0.995, 0.9  # variance explained by a noisy copy of the class, and by a column that rivals it
+CODE_TAIL, MARKER_TAIL = 0.02, 0.1  # of a class, left off each end of its range; augmentation can hide a marker
 
 
-class Suspect(NamedTuple):
-    part: Part
-    column: int
-    finding: Finding
-
-
-def find_shortcut(rows: Rows) -> Suspect | None:
-    assert rows.labels is not None
-    chosen = spaced(rows.distinct, 1024)
+def judge_shortcut(rows: Rows, layout: Layout, reaches_model: Callable[[str, list[int]], bool]) -> Verdict:
+    if rows.labels is None or not layout.single_label:
+        raise Skip(NO_LABEL)
+    if len(rows.distinct) < MIN_ROWS:
+        raise Skip("too few distinct samples")
+    chosen = spaced(rows.distinct, SAMPLES)
     labels = rows.labels[chosen]
-    if len(chosen) < MIN_ROWS or np.ptp(labels) == 0:
-        return None
-    for part in rows.parts:
+    for part in rows.parts if np.ptp(labels) else ():
         table = part.flat[chosen]
         if rows.classes is None:
-            found = _copy_of_value(part, table, labels, rows) if part.is_float else None
+            found = _copy_of_value(part, table, labels, rows)
         else:
-            found = _marker(part, table, labels) if part.is_image else None
-            found = found or _copy_of_class(part, table, labels, rows.table.shape[1])
+            found = _marker(part, table, labels) if part.is_image else _copy_of_class(part, table, labels, rows)
         if found:
-            return found
-    return None
+            is_seen = layout.listed or layout.time_major or reaches_model(part.name, found.evidence["position"])
+            return found if is_seen else LABEL_SHORTCUT.passed()
+    return LABEL_SHORTCUT.passed()
 
 
-def _copy_of_value(part: Part, table: np.ndarray, target: np.ndarray, rows: Rows) -> Suspect | None:
-    if table.shape[1] < 3:
+def _copy_of_value(part: Part, table: np.ndarray, target: np.ndarray, rows: Rows) -> Finding | None:
+    from scipy.stats import rankdata
+
+    if not part.is_float or table.shape[1] < BEST:
         return None
     explained = _correlation(table, target) ** 2
-    for column in np.argsort(-explained)[:3]:  # the target's log or rank gives it away as well
-        explained[column] = max(
-            explained[column], _correlation(ranks(table[:, column])[:, None], ranks(target))[0] ** 2
-        )
-    column, _, third = np.argsort(-explained)[:3]
-    if explained[column] < VALUE_COPY or 1 - explained[third] < STANDS_OUT * max(1 - explained[column], 1e-4):
+    best = np.argsort(-explained)[:BEST]  # by rank too, since the target's log gives it away as well
+    explained[best] = np.maximum(explained[best], _correlation(rankdata(table[:, best], axis=0), rankdata(target)) ** 2)
+    column, _, third = np.argsort(-explained)[:BEST]
+    if explained[column] < VALUE_COPY or 1 - explained[third] < STANDS_OUT * max(1 - explained[column], EXACT):
         return None
-    values = table[:, column]
-    if rows.labels is not None and (np.isin(values, rows.labels) & (values != target)).mean() > rows.coverage / 4:
-        return None  # other samples' targets: the last value of a series that is being forecast
+    of_others = np.isin(table[:, column], np.asarray(rows.labels)) & (table[:, column] != target)
+    if of_others.mean() > FORECAST * rows.coverage:  # the last value of a series that is being forecast
+        return None
     evidence = f"explains {explained[column]:.1%} of the target, where the third best explains {explained[third]:.0%}"
-    return _suspect(part, int(column), evidence, explained=explained[column])
+    return _finding(part, int(column), evidence, explained=explained[column])
 
 
-def _copy_of_class(part: Part, table: np.ndarray, labels: np.ndarray, width: int) -> Suspect | None:
+def _copy_of_class(part: Part, table: np.ndarray, labels: np.ndarray, rows: Rows) -> Finding | None:
     """A strong honest feature varies within each class. A leaked one is fixed by the class, or nearly."""
-    if part.is_image or width < 4:
+    if (width := rows.table.shape[1]) < NARROW:
         return None
-    fixed = _isolating(table, labels, 0.02, fixed=True)
+    fixed = _isolating(table, labels, CODE_TAIL, fixed=True)
     columns = np.flatnonzero(sum(fixed.values(), np.zeros(table.shape[1])))
     told = [label for label, found in fixed.items() if found.any()]
-    covered = np.isin(labels, told).mean() >= 0.8 or len(told) >= len(np.unique(labels)) - 1
-    if len(columns) and covered and len(columns) <= width / 3 + 1:
+    covered = np.isin(labels, told).mean() >= COVERED or len(told) >= len(np.unique(labels)) - 1
+    if len(columns) and covered and len(columns) <= CODE_SHARE * width + 1:
         column = int(columns[0])
         label = next(label for label in told if fixed[label][column])
         value = np.median(table[labels == label, column])
         share, strays = ((table[group, column] == value).mean() for group in (labels == label, labels != label))
         evidence = f"is {value:.4g} for {share:.0%} of class {label}, and for {strays:.0%} of the other samples"
-        return _suspect(part, column, evidence, label=label)
+        return _finding(part, column, evidence, label=label)
     if not part.is_float or len(np.unique(labels)) > len(labels) / MIN_CLASS:
         return None
     explained = _explained_by_class(table, labels)
     column = int(explained.argmax())
-    strong = (explained > STRONG).sum()
+    strong, few = (explained > STRONG).sum(), max(1, STRONG_SHARE * width)
     rest = np.median(explained[explained < CLASS_COPY]) if strong < len(explained) else 0.0
     # A copy of the label with a little noise stands out even among good features.
-    exact = explained[column] >= 0.995 and (explained > 0.9).sum() <= max(1, width / 10)
-    if not (exact or (explained[column] >= CLASS_COPY and strong <= max(1, width / 10))):
+    exact = explained[column] >= NEAR_COPY and (explained > RIVAL).sum() <= few
+    if not (exact or (explained[column] >= CLASS_COPY and strong <= few)):
         return None
     evidence = f"is {explained[column]:.1%} determined by the class, where a typical column is {rest:.0%}"
-    return _suspect(part, column, evidence, explained=explained[column])
+    return _finding(part, column, evidence, explained=explained[column])
 
 
-def _marker(part: Part, table: np.ndarray, labels: np.ndarray) -> Suspect | None:
+def _marker(part: Part, table: np.ndarray, labels: np.ndarray) -> Finding | None:
     """A few pixels set a class apart, all of them near the edge, and their surroundings say little."""
     shape = part.values.shape[1:]
     spatial = sorted(np.argsort(shape, kind="stable")[-2:])
     index = np.unravel_index(np.arange(table.shape[1]), shape)
     inward = np.min([np.minimum(index[axis] + 1, shape[axis] - index[axis]) / shape[axis] for axis in spatial], 0)
-    for label, found in _isolating(table, labels, 0.1).items():
+    for label, found in _isolating(table, labels, MARKER_TAIL).items():
         if not 0 < found.mean() <= MARKER_AREA or (inward[found] > EDGE).any():
             continue
         explained = _explained_by_class(table, labels == label)
@@ -119,7 +124,7 @@ def _marker(part: Part, table: np.ndarray, labels: np.ndarray) -> Suspect | None
             f"at the image's edge averages {inside:.3g} in class {label} and {outside:.3g} in the others, and tells "
             "them apart alone, which no pixel in the middle does"
         )
-        return _suspect(part, column, evidence, label=label, pixels=int(found.sum()))
+        return _finding(part, column, evidence, label=label, pixels=int(found.sum()))
     return None
 
 
@@ -147,14 +152,13 @@ def _correlation(table: np.ndarray, target: np.ndarray) -> np.ndarray:
     return target @ centred / np.maximum(np.linalg.norm(centred, axis=0) * np.linalg.norm(target), 1e-30)
 
 
-def _suspect(part: Part, column: int, evidence: str, **facts: float) -> Suspect:
+def _finding(part: Part, column: int, evidence: str, **facts: Any) -> Finding:
     position = part.position(column)
     where = f"column {position[0]}" if len(position) == 1 else f"position {position}"
-    finding = LABEL_SHORTCUT.finding(
+    return LABEL_SHORTCUT.finding(
         f"In {part.name}, {where} {evidence}.",
         subject=f"{part.name} {where}",
         position=position,
         column=position[0] if len(position) == 1 else None,
-        **facts,  # type: ignore[arg-type]
+        **facts,
     )
-    return Suspect(part, column, finding)

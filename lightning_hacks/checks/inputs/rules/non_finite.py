@@ -19,7 +19,7 @@ INPUT_NON_FINITE = Rule(
 LISTED = 5  # rows of the dataset that a finding names
 
 
-class Hole(NamedTuple):
+class BadValue(NamedTuple):
     """Where a non-finite value sits."""
 
     name: str
@@ -30,23 +30,23 @@ class Hole(NamedTuple):
     step: int
 
 
-def judge_hole(hole: Hole, split: str, harmful: bool, stored: tuple[str, list[int]] | None = None) -> Finding:
-    """`stored` names an array of the dataset that has holes in the same place, with their rows."""
-    column = hole.position[0] if len(hole.position) == 1 else None
-    inside = f", column {column}" if column is not None else f", position {list(hole.position)}" * bool(hole.position)
+def judge_non_finite(bad: BadValue, split: str, harmful: bool, stored: tuple[str, list[int]] | None) -> Finding:
+    """`stored` names an array of the dataset that has such values in the same place, with their rows."""
+    column = bad.position[0] if len(bad.position) == 1 else None
+    inside = f", column {column}" if column is not None else f", position {list(bad.position)}" * bool(bad.position)
     outcome = "Every value should be finite." if harmful else "The loss stayed finite, so the step seems to handle it."
     name, rows = stored or ("", [])
     if rows:
         outcome = f"In {name}, the rows with such a value are {listed(rows, LISTED)}. {outcome}"
     return INPUT_NON_FINITE.finding(
-        f"{hole.name} holds {hole.value} at row {hole.row}{inside} of {split} batch {hole.batch_idx}. {outcome}",
-        subject=hole.name if split == "training" else f"{split} {hole.name}",
-        step=hole.step,
+        f"{bad.name} holds {bad.value} at row {bad.row}{inside} of {split} batch {bad.batch_idx}. {outcome}",
+        subject=bad.name if split == "training" else f"{split} {bad.name}",
+        step=bad.step,
         severity=None if harmful else "info",
-        row=hole.row,
+        row=bad.row,
         column=column,
-        position=hole.position,
-        batch_idx=hole.batch_idx,
-        value=hole.value,
+        position=bad.position,
+        batch_idx=bad.batch_idx,
+        value=bad.value,
         dataset_rows=rows[:LISTED],
     )

@@ -1,6 +1,6 @@
 """The values that meet the model's first weights: their size, their columns, and whether they hold anything."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,14 +52,25 @@ UNEVEN = 30.0  # largest column over smallest; the dense pixels of an image diff
 DWARFED = 500.0  # the same ratio where no column is large, so that only the small ones suffer
 DENSE = 0.25  # the share of a column that must differ from its median for the column to have a size
 PILE = 0.3  # the share of values on a bound; MNIST has under 10% at full ink
-LEVELS = 16  # distinct values between the bounds; fewer make a rating or a code, whose ends are common by nature
+CONTINUOUS = 16  # distinct values between the bounds; fewer make a rating or a code, whose ends are common by nature
 BLANK, BLANK_COLOUR = 0.5, 0.15  # shares of images; a mask is often empty, and a picture in three colours is not
 ENOUGH = 8  # samples; this many alike are no coincidence in a dense input
+PLENTY = 8 * ENOUGH  # samples; a margin for a single column or a narrow input, which repeats by chance for longer
+NARROW = 4  # values in a sample; with fewer, an input is little more than a few codes
+FEW_COLUMNS = 3  # constant ones that are noted; more are taken for padding or for rare categories
+TABLE_WIDTH = 64  # columns; a wider input may be a spectrum or a flattened image, which fades to nothing by nature
+NEAR_BOUND, CROWDED = 0.1, 0.07  # the top of the range, and its share of the values; an even spread puts 10% there
+NO_PILE = 0.02  # the share of values on a bound that was not clamped; a margin far below PILE
+EVEN_PILES = 2.5  # the ratio of the shares on the two bounds; a margin between a symmetric clamp and ink on paper
+WHITE = 255  # the largest 8-bit pixel
+COLOURS = 3  # channels of an RGB image
+IMAGE_AXES = 3  # channels, height and width
+MIN_SIDE = 8  # of a square that is taken for a grey image; scikit-learn's digits are this small
 
 
 @dataclass
-class Arrival:
-    """Samples as they meet one layer."""
+class LayerInput:
+    """Samples of the input of one of the model's first layers."""
 
     layer: str
     source: str
@@ -83,43 +94,54 @@ class Arrival:
     def unit(self) -> str:
         return "channel" if self.op.startswith("conv") else "column"
 
+    @property
+    def columns_are_pixels(self) -> bool:
+        return self.is_image and self.unit == "column"
 
-def judge_inputs(arrivals: Sequence[Arrival]) -> Iterator[Verdict]:
-    all_zero = not any(each.values.any() for each in arrivals)  # featureless graphs get ones, never zeros
-    for arrival in arrivals:
-        if len(arrival.values) >= ENOUGH:
-            yield _constant(arrival, all_zero) or INPUT_CONSTANT.passed()
-        if not arrival.is_float:
-            yield from (rule.skipped("the inputs are indices") for rule in RULES[:3])
+
+def is_image(shape: Sequence[int], may_be_grey: bool = False) -> bool:
+    """Whether one sample of this shape is an image or a volume. A grey one may come as a square with no channel."""
+    return len(shape) >= IMAGE_AXES or (may_be_grey and len(shape) == 2 and shape[0] == shape[1] >= MIN_SIDE)
+
+
+def judge_inputs(inputs: Collection[LayerInput]) -> Iterator[Verdict]:
+    all_zero = not any(each.values.any() for each in inputs)  # featureless graphs get ones, never zeros
+    for given in inputs:
+        if len(given.values) >= ENOUGH:
+            yield _constant(given, all_zero) or INPUT_CONSTANT.passed()
+        if not given.is_float:
+            yield from (
+                rule.skipped("the inputs are indices") for rule in (INPUT_RANGE, FEATURE_SCALE, INPUT_SATURATED)
+            )
             continue
-        if len(arrival.values) >= ENOUGH:
-            yield _clamped(arrival) or _blanked(arrival) or INPUT_SATURATED.passed()
-        yield (arrival.scale_matters and _range(arrival)) or INPUT_RANGE.passed()
-        if arrival.values[..., 0].size >= ENOUGH:
-            yield (arrival.scale_matters and _uneven(arrival)) or FEATURE_SCALE.passed()
+        if len(given.values) >= ENOUGH:
+            yield _clamped(given) or _blanked(given) or INPUT_SATURATED.passed()
+        yield (given.scale_matters and _range(given)) or INPUT_RANGE.passed()
+        if given.values[..., 0].size >= ENOUGH:
+            yield (given.scale_matters and _uneven(given)) or FEATURE_SCALE.passed()
 
 
-def is_dense(values: np.ndarray) -> np.ndarray:
+def dense_columns(values: np.ndarray) -> np.ndarray:
     """Which columns of [samples, positions, columns] vary in many samples, and not just in a few."""
     return (values != np.median(values, (0, 1))).mean((0, 1)) >= DENSE
 
 
-def _range(arrival: Arrival) -> Finding | None:
-    values = arrival.values.astype(float)
+def _range(given: LayerInput) -> Finding | None:
+    values = given.values.astype(float)
     low, high, mean, std = values.min(), values.max(), values.mean(), values.std()
     widest = np.ptp(values, axis=(0, 1)).max()
     large = np.hypot(mean, std) > LARGE
     tiny = 0 < widest < (TINY if mean**2 < TINY else 2 * TINY) and len(values) >= ENOUGH
-    tiny = tiny and (arrival.is_image or not arrival.beside_varying)  # a small side input does little harm
+    tiny = tiny and (given.is_image or not given.beside_varying)  # a small side input does little harm
     if not (large or tiny):
         return None
     fix = "They look scaled twice: divide once, or standardise them." if tiny and not large else None
-    if large and low >= 0 and 127 < high <= 255 and arrival.is_image:
+    if large and low >= 0 and WHITE // 2 < high <= WHITE and given.is_image:
         fix = "Divide by 255, or standardise them."
     return INPUT_RANGE.finding(
-        f"Values of {arrival.source} reach {arrival.layer} in [{low:.4g}, {high:.4g}] (mean {mean:.3g}, "
+        f"Values of {given.source} reach {given.layer} in [{low:.4g}, {high:.4g}] (mean {mean:.3g}, "
         f"std {std:.3g}), where a mean near 0 and a spread near 1 are expected.",
-        subject=arrival.layer,
+        subject=given.layer,
         fix=fix,
         min=low,
         max=high,
@@ -128,32 +150,31 @@ def _range(arrival: Arrival) -> Finding | None:
     )
 
 
-def _uneven(arrival: Arrival) -> Finding | None:
-    table = arrival.values.reshape(-1, arrival.values.shape[-1])
-    dense = np.flatnonzero(is_dense(arrival.values))
-    if len(dense) < 2 or (arrival.is_image and arrival.unit == "column"):
+def _uneven(given: LayerInput) -> Finding | None:
+    dense = np.flatnonzero(dense_columns(given.values))
+    if len(dense) < 2 or given.columns_are_pixels:
         return None
-    sizes = np.abs(table[:, dense]).mean(0, dtype=float)
+    sizes = np.abs(given.values[..., dense]).mean((0, 1), dtype=float)
     ratio = sizes.max() / sizes.min()
-    is_table = not arrival.reshaped and table.shape[1] < 64  # spectra and flattened images fade to nothing by nature
+    is_table = not given.reshaped and given.values.shape[-1] < TABLE_WIDTH
     if not (ratio >= UNEVEN if sizes.max() > LARGE else ratio >= DWARFED and is_table):
         return None
-    largest, smallest = (dense[[sizes.argmax(), sizes.argmin()]] * arrival.stride).tolist()
+    largest, smallest = (dense[[sizes.argmax(), sizes.argmin()]] * given.stride).tolist()
     return FEATURE_SCALE.finding(
-        f"As {arrival.source} reaches {arrival.layer}, {arrival.unit} {largest} has a typical size of "
-        f"{sizes.max():.3g} and {arrival.unit} {smallest} of {sizes.min():.3g}: {ratio:,.0f} times apart, where all "
+        f"As {given.source} reaches {given.layer}, {given.unit} {largest} has a typical size of "
+        f"{sizes.max():.3g} and {given.unit} {smallest} of {sizes.min():.3g}: {ratio:,.0f} times apart, where all "
         "should be near 1.",
-        subject=arrival.layer,
+        subject=given.layer,
         largest=largest,
         smallest=smallest,
         ratio=ratio,
     )
 
 
-def _clamped(arrival: Arrival) -> Finding | None:
+def _clamped(given: LayerInput) -> Finding | None:
     """A clamp cuts through the distribution, so values crowd up to the bound. Ink lies far from its background."""
-    values = arrival.values
-    if not arrival.is_image or arrival.unit == "channel":  # masks and one-hot columns are all bounds by design
+    values = given.values
+    if not given.columns_are_pixels:  # masks and one-hot columns are all bounds by design
         between = (values > values.min((0, 1))) & (values < values.max((0, 1)))
         values = values[..., between.any((0, 1))]
     if not values.size:
@@ -161,65 +182,59 @@ def _clamped(arrival: Arrival) -> Finding | None:
     low, high = values.min(), values.max()
     rest = values[(values > low) & (values < high)]
     top, bottom = (values == high).mean(), (values == low).mean()
-    if high == 0 or len(np.unique(rest)) < LEVELS:
+    if high == 0 or len(np.unique(rest)) < CONTINUOUS:
         return None
-    crowded = (rest > high - 0.1 * (high - low)).mean() >= 0.07  # an even spread would put 10% there
-    one_sided = top >= PILE and bottom < 0.02 and crowded
-    two_sided = top >= (PILE if low == 0 else PILE / 2) and 0.4 <= bottom / top <= 2.5
+    crowded = (rest > high - NEAR_BOUND * (high - low)).mean() >= CROWDED
+    one_sided = top >= PILE and bottom < NO_PILE and crowded
+    two_sided = top >= (PILE if low == 0 else PILE / 2) and 1 / EVEN_PILES <= bottom / top <= EVEN_PILES
     if not (one_sided or two_sided):
         return None
     share, bounds = (top, f"{high:.4g}") if one_sided else (top + bottom, f"{low:.4g} or {high:.4g}")
     return INPUT_SATURATED.finding(
-        f"{share:.1%} of the values of {arrival.source} are exactly {bounds} as they reach {arrival.layer}, and the "
+        f"{share:.1%} of the values of {given.source} are exactly {bounds} as they reach {given.layer}, and the "
         "rest run right up to that bound. Unclipped data has a few percent there at most.",
-        subject=arrival.layer,
+        subject=given.layer,
         share=share,
         min=low,
         max=high,
     )
 
 
-def _blanked(arrival: Arrival) -> Finding | None:
+def _blanked(given: LayerInput) -> Finding | None:
     """Fractions cast to integers leave many images blank, and a stray 1 in the others."""
-    values = arrival.values
+    values = given.values
     blank = (np.ptp(values, axis=(1, 2)) == 0).mean()
-    usual = BLANK_COLOUR if arrival.unit == "channel" and values.shape[-1] == 3 else BLANK
-    if not arrival.is_image or arrival.beside_varying or not usual <= blank < 1 or len(np.unique(values)) >= LEVELS:
+    usual = BLANK_COLOUR if given.unit == "channel" and values.shape[-1] == COLOURS else BLANK
+    if not given.is_image or given.beside_varying or not usual <= blank < 1 or len(np.unique(values)) >= CONTINUOUS:
         return None
     return INPUT_SATURATED.finding(
-        f"{blank:.0%} of the images in {arrival.source} hold a single value as they reach {arrival.layer}, and all "
+        f"{blank:.0%} of the images in {given.source} hold a single value as they reach {given.layer}, and all "
         f"together hold {len(np.unique(values))} distinct values, where hundreds are expected.",
-        subject=arrival.layer,
+        subject=given.layer,
         fix="Look for fractions that are cast to an integer type or stored in an integer array, and keep them float.",
         share=blank,
     )
 
 
-def _constant(arrival: Arrival, all_zero: bool) -> Finding | None:
-    values = arrival.values
+def _constant(given: LayerInput, all_zero: bool) -> Finding | None:
+    values = given.values
     still = np.flatnonzero((values == values[0]).all((0, 1)))
     if len(still) == values.shape[-1]:
-        # A sparse or narrow input repeats itself by chance for much longer than an image does.
-        alone = not arrival.beside_varying or (all_zero and arrival.is_float)
-        sure = alone and (values[0].size >= 4 or len(values) >= 8 * ENOUGH)
-        if not (sure or (arrival.is_image and np.ptp(values) == 0)):
+        alone = not given.beside_varying or (all_zero and given.is_float)
+        sure = alone and (values[0].size >= NARROW or len(values) >= PLENTY)
+        if not (sure or (given.is_image and np.ptp(values) == 0)):
             return None
         held = f"nothing but {values.flat[0]:.4g}" if np.ptp(values) == 0 else "the same values"
         return INPUT_CONSTANT.finding(
-            f"All {len(values)} samples of {arrival.source} hold {held} as they reach {arrival.layer}, where each "
+            f"All {len(values)} samples of {given.source} hold {held} as they reach {given.layer}, where each "
             "should differ.",
-            subject=arrival.layer,
+            subject=given.layer,
             samples=len(values),
         )
-    if (
-        0 < len(still) <= 3
-        and arrival.stride == 1
-        and len(values) >= 8 * ENOUGH
-        and (arrival.unit == "channel" or not arrival.is_image)
-    ):
+    if 0 < len(still) <= FEW_COLUMNS and given.stride == 1 and len(values) >= PLENTY and not given.columns_are_pixels:
         return INPUT_CONSTANT.finding(
-            f"In {arrival.source}, {arrival.unit} {', '.join(map(str, still))} was constant in {len(values)} samples.",
-            subject=arrival.layer,
+            f"In {given.source}, {given.unit} {', '.join(map(str, still))} was constant in {len(values)} samples.",
+            subject=given.layer,
             severity="info",
             fix="If it should vary, check how it is filled.",
             columns=still,
