@@ -9,15 +9,16 @@ from rich.table import Table
 
 from lightning_hacks.render.terminal import text
 
-_STATISTICS = ("min", "max", "mean", "std")
-_HEADINGS = ("name", "type", "shape", *_STATISTICS, "non-finite")
+_WORDS, _STATISTICS = ("name", "type", "shape"), ("min", "max", "mean", "std")
+_HEADINGS = (*_WORDS, *_STATISTICS, "non-finite")
+_IN_FULL = (100, 1e6)  # numbers in this range are no longer written out than with an exponent
 
 
 def table(rows: Sequence[dict[str, Any]], title: str | None = None) -> RenderableType:
     """Class counts go under the table, where they have room on a narrow terminal."""
     grid = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
-    for index, heading in enumerate(_HEADINGS):
-        grid.add_column(heading, justify="left" if index < 3 else "right", overflow="fold", no_wrap=index >= 3)
+    for key in _HEADINGS:
+        grid.add_column(key, justify="left" if key in _WORDS else "right", overflow="fold", no_wrap=key not in _WORDS)
     for row in rows:
         grid.add_row(*map(text, _cells(row)), style="red" if row["non_finite"] else None)
     counts = [text(f"classes in {row['name']}  {_counts(row)}") for row in rows if row["classes"]]
@@ -43,7 +44,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 
 def _number(value: float) -> str:
-    return f"{value:.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+    return f"{value:.0f}" if _IN_FULL[0] <= abs(value) < _IN_FULL[1] else f"{value:.3g}"
 
 
 def _counts(row: dict[str, Any]) -> str:

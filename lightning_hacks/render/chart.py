@@ -13,13 +13,20 @@ import numpy as np
 
 HUGE = 1e150  # values are held within this, so that no sum or power on an axis overflows
 MARGIN = 0.04  # of the range, left free at each end
+CONSTANT = 1e-9  # a range below this share of its values is drawn as a constant; a margin above float64's rounding
+ROUND = (1, 2, 5)  # the leading digits of ticks
+PERCENT = 100  # the length of an axis
+IN_FULL = (1000, 1e7)  # numbers in this range are about as short written out as with an exponent
+# The light theme of the page, and the colours of TensorBoard's pictures.
+TONES = {"tone0": "#2563c9", "tone1": "#d9730d", "tone2": "#14907a", "faint": "#929ba6"}
+COLOURS = TONES | {"ink": "#1c2128", "muted": "#5d6773", "rule": "#e2e5ea", "error": "#c22f2f", "good": "#17753c"}
 
 
 def number(value: Any) -> str:
     """Three significant digits, or all of a whole number, or a dash for a missing one."""
     if not isinstance(value, int | float):
         return "\N{EN DASH}"
-    if 1000 <= abs(value) < 1e7 or isinstance(value, int):
+    if IN_FULL[0] <= abs(value) < IN_FULL[1] or isinstance(value, int):
         return f"{value:,.0f}"
     return f"{value + 0:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
@@ -35,6 +42,11 @@ def series(style: str, tone: str, x: np.ndarray | None, y: np.ndarray, name: str
     return {"style": style, "tone": tone, "name": name, "x": None if x is None else rounded(x), "y": rounded(y)}
 
 
+def shade(count: int, total: int) -> float:
+    """The opacity of a cell in a confusion matrix. The root keeps rare mistakes visible, and the cap keeps text so."""
+    return 0.6 * math.sqrt(count / total) if count else 0.0
+
+
 @dataclass
 class Axis:
     low: float
@@ -47,7 +59,7 @@ class Axis:
         values = values[np.isfinite(values) & (values > 0 if log else True)].clip(-HUGE, HUGE)
         values = np.log10(values) if log else values
         low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
-        if high - low > 1e-9 * abs(high) + 1 / HUGE:
+        if high - low > CONSTANT * abs(high) + 1 / HUGE:
             room = margin * (high - low)
         else:  # a constant
             room = 1.0 if log or abs(high) < 1 / HUGE else abs(high) / 2
@@ -57,23 +69,22 @@ class Axis:
         """From 0 at the low end to 100 at the high end. What lies outside is held just beyond them."""
         with np.errstate(all="ignore"):
             values = np.log10(np.maximum(values, 1e-300)) if self.log else np.asarray(values, float)
-            return ((values - self.low) / (self.high - self.low) * 100).clip(-5, 105).round(2)
+            return ((values - self.low) / (self.high - self.low) * PERCENT).clip(-5, 105).round(2)
 
     def ticks(self, about: int = 4) -> list[tuple[float, str]]:
         """The places and labels of some round values."""
         if self.log:
             powers = range(math.floor(self.low), math.ceil(self.high) + 1, math.ceil((self.high - self.low) / 5))
-            decades = self.high - self.low
-            factors = (1, 2, 5) if decades < 2 else (1, 3) if decades < 3 else (1,)
+            factors = {0: ROUND, 1: ROUND, 2: (1, 3)}.get(int(self.high - self.low), (1,))  # by whole decades
             values = [factor * 10.0**power for power in powers for factor in factors]
             labels = map(number, values)
         else:
             rough = (self.high - self.low) / (about + 1)
             power = math.floor(math.log10(rough))
-            gap = next(factor * 10.0**power for factor in (1, 2, 5, 10) if factor * 10.0**power >= rough)
+            gap = next(factor * 10.0**power for factor in (*ROUND, 10) if factor * 10.0**power >= rough)
             values = [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
             labels = map(number if len(set(map(number, values))) == len(values) else "{:.12g}".format, values)
-        return [(place, label) for place, label in zip(self.place(values).tolist(), labels) if 0 <= place <= 100]
+        return [(place, label) for place, label in zip(self.place(values).tolist(), labels) if 0 <= place <= PERCENT]
 
 
 @dataclass
@@ -101,7 +112,7 @@ def lay_out(chart: Mapping[str, Any]) -> Layout:
     y_axis = Axis.around(chart.get("y_range") or np.concatenate(ys), log=bool(chart.get("log")))
     strokes = []
     for each, x, y in zip(chart["series"], xs, ys):
-        points = np.stack([x_axis.place(x), (100 - y_axis.place(y)).round(2)], 1)
+        points = np.stack([x_axis.place(x), (PERCENT - y_axis.place(y)).round(2)], 1)
         known = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
         runs = np.split(known, np.flatnonzero(np.diff(known) > 1) + 1)
         strokes.append(Stroke(each["style"], each["tone"], each.get("name") or "", [points[r] for r in runs if r.size]))

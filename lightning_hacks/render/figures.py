@@ -12,6 +12,7 @@ from lightning_hacks.render.chart import Axis, lay_out, number
 
 WIDE = 10  # a curve whose values differ by more than this factor gets a log axis
 CROWDED = 4  # percent of the width; flags nearer than this share one
+DOTTED = 40  # validations; the dots of more would run together on a narrow page
 
 
 def percent(share: Any) -> str:
@@ -48,7 +49,7 @@ def _chart(
             lines.append(line | {"tone": "raw"})
             line = line | {"name": "smoothed", "y": curve["smooth"]}
         lines.append(line)
-        if curve.get("kind") == "val" and len(curve["step"]) <= 40:
+        if curve.get("kind") == "val" and len(curve["step"]) <= DOTTED:
             lines.append(line | {"style": "dots", "name": ""})
         if curve.get("chance") is not None:
             ends = [curve["step"][0], curve["step"][-1]]

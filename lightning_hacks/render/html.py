@@ -7,11 +7,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from lightning_hacks.core.catalog import catalog
 from lightning_hacks.core.findings import Finding
 from lightning_hacks.core.record import Record
 from lightning_hacks.render import figures, terminal
-from lightning_hacks.render.chart import Axis, Stroke, lay_out, number
+from lightning_hacks.render.chart import COLOURS, Axis, Stroke, lay_out, number, shade
 
 
 def page(record: Record) -> str:
@@ -39,7 +38,7 @@ def _content(record: Record) -> dict[str, Any]:
     return {
         "record": record,
         "sections": record.sections,
-        "rules": catalog(),
+        "rules": record.rules(),
         "problems": problems,
         "open": [cause for cause, _ in problems if cause.resolved_at is None],
         "notes": [each for cause, effects in causes if cause.severity == "info" for each in (cause, *effects)],
@@ -71,7 +70,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": number, "percent": figures.percent, "path": _path}
-    environment.globals |= {"lay_out": lay_out, "Axis": Axis, "about": _about}
+    environment.globals |= {"lay_out": lay_out, "Axis": Axis, "about": _about, "shade": shade, "COLOURS": COLOURS}
     return environment
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 SIDE = 128  # pixels; a larger picture is shrunk to this
 CRISP = 48  # up to this side a picture is stored without loss, because it will be shown magnified
 SECONDS, MOST_FRAMES = 4, 96_000  # of a sound; 190 kB at most
+RGB = 3  # channels
 NOT_FINITE = (255, 0, 255)
 # Okabe and Ito's colours, which stay apart under colour blindness, and then some more.
 PALETTE = np.array(
@@ -49,8 +50,8 @@ def shown_range(images: Iterable[np.ndarray]) -> Span:
 
 def colours(image: np.ndarray, span: Span, bgr: bool = False) -> np.ndarray:
     """[height, width, channels] as RGB bytes: the first three channels, or with fewer the first in grey."""
-    image = _shrunk(image[..., :3] if image.shape[-1] >= 3 else image[..., :1], "mean")
-    image = np.broadcast_to(image, (*image.shape[:2], 3))
+    image = _shrunk(image[..., :RGB] if image.shape[-1] >= RGB else image[..., :1], "mean")
+    image = np.broadcast_to(image, (*image.shape[:2], RGB))
     scaled = (image[..., :: -1 if bgr else 1].astype(np.float64) - span[0]) / (span[1] - span[0])
     rgb = (np.nan_to_num(scaled).clip(0, 1) * 255).round().astype(np.uint8)
     rgb[~np.isfinite(image).all(-1)] = NOT_FINITE

@@ -1,20 +1,19 @@
-"""Views as pictures, since TensorBoard shows no SVG. Pillow draws one in milliseconds, and imports quickly."""
+"""Views as pictures, since TensorBoard shows no SVG. Pillow draws one in milliseconds; Matplotlib is far slower."""
 
 import io
 import textwrap
 from collections.abc import Mapping
 from functools import lru_cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from lightning_hacks.render.chart import lay_out
+from lightning_hacks.render.chart import COLOURS, TONES, lay_out, shade
 from lightning_hacks.render.media import content
 
-INK, MUTED, GRID, PAPER, RIGHT, WRONG = "#1c2128", "#606a76", "#e4e7eb", "#ffffff", "#17753c", "#c22f2f"
-TONES = {"tone0": "#2563c9", "tone1": "#d9730d", "tone2": "#14907a", "faint": "#a9b1bb"}
+INK, MUTED, GRID, RIGHT, WRONG = (COLOURS[name] for name in ("ink", "muted", "rule", "good", "error"))
+FONT = Path(__file__).parent / "fonts/DejaVuSans-subset.ttf"  # Pillow's own font has only ASCII
 # Pixels. TensorBoard fits a picture to a card 350 wide, so everything is drawn at twice the size that it has there.
 WIDTH, TYPE, LINE, PAD, GAP, CELL, LABEL = 700, 20, 28, 14, 6, 104, 140
 ACROSS = 5  # cells
@@ -23,16 +22,12 @@ Box = tuple[float, float, float, float]
 
 @lru_cache(1)
 def _font() -> ImageFont.FreeTypeFont:
-    """Pillow's own font has only ASCII. Matplotlib ships one with most alphabets, and need not be imported for it."""
-    spec = find_spec("matplotlib")
-    assert spec and spec.origin
-    path = Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
-    return ImageFont.truetype(path, TYPE, layout_engine=ImageFont.Layout.BASIC)
+    return ImageFont.truetype(FONT, TYPE, layout_engine=ImageFont.Layout.BASIC)
 
 
 @lru_cache(1024)
 def _lettering(words: str, room: int) -> Image.Image:
-    """One line, cut to fit. Setting type is the slowest part of a picture, and most words come again at each look."""
+    """One line, cut to fit. Setting type is the slowest part of a picture, and most words recur in later ones."""
     words = " ".join(words[:room].encode(errors="replace").decode().split())
     while (width := _font().getlength(words)) > room and len(words) > 1:
         words = words[: min(len(words) - 2, int(len(words) * room / width))] + "…"
@@ -46,7 +41,7 @@ class _Canvas:
 
     def __init__(self, height: int, note: str, width: int = WIDTH) -> None:
         lines = textwrap.wrap(note, int((width - 2 * PAD) / (0.54 * TYPE)))
-        self.image = Image.new("RGB", (width, height + LINE * len(lines) + PAD), PAPER)
+        self.image = Image.new("RGB", (width, height + LINE * len(lines) + PAD), "white")
         self.draw = ImageDraw.Draw(self.image, "RGBA")
         for index, line in enumerate(lines):
             self.write(line, PAD, height + index * LINE, MUTED, room=width - PAD)
@@ -92,9 +87,8 @@ def _sheet(view: Mapping[str, Any]) -> _Canvas:
             canvas.draw.line((PAD, top - PAD, WIDTH - PAD, top - PAD), TONES["faint"], 2)
         for row, height in zip(rows, heights):
             if cells := row["cells"][start : start + ACROSS]:
-                canvas.write(
-                    row["label"], LABEL - GAP, top + (height - GAP - LINE) / 2, MUTED, align=1, room=LABEL - GAP
-                )
+                middle = top + (height - GAP - LINE) / 2
+                canvas.write(row["label"], LABEL - GAP, middle, MUTED, align=1, room=LABEL - GAP)
             for index, cell in enumerate(cells):
                 _cell(canvas, cell, LABEL + GAP + index * (CELL + GAP), top, height - GAP)
             top += height
@@ -132,9 +126,8 @@ def _confusion(view: Mapping[str, Any]) -> _Canvas:
     names, counts = view["names"], view["counts"]
     headings = [_lettering(name, LABEL) for name in names]
     margin = PAD + GAP + max(heading.width for heading in headings)
-    side = max(
-        min(CELL, (WIDTH - margin - PAD) // len(names)), _lettering(str(max(map(max, counts))), WIDTH).width + GAP
-    )
+    widest = _lettering(str(max(map(max, counts))), WIDTH).width
+    side = max(min(CELL, (WIDTH - margin - PAD) // len(names)), widest + GAP)
     if margin - PAD - GAP > side:
         headings = [heading.transpose(Image.Transpose.ROTATE_90) for heading in headings]
     top = PAD + GAP + max(heading.height for heading in headings)
@@ -145,8 +138,8 @@ def _confusion(view: Mapping[str, Any]) -> _Canvas:
         canvas.image.paste(INK, corner, heading)
         for column, count in enumerate(counts[row]):
             x, y = margin + column * side, top + row * side
-            strength = (count / (sum(counts[row]) or 1)) ** 0.5
-            colour = (TONES["tone0"] if row == column else WRONG) + f"{int(150 * strength):02x}" if count else "#f5f6f8"
+            opacity = f"{int(255 * shade(count, sum(counts[row]))):02x}"
+            colour = (TONES["tone0"] if row == column else WRONG) + opacity if count else "#f5f6f8"
             canvas.draw.rectangle((x, y, x + side - 3, y + side - 3), colour)
             canvas.write(str(count or ""), x + side / 2, y + (side - LINE) / 2, align=0.5)
     return canvas

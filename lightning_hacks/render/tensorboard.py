@@ -72,12 +72,11 @@ def write_views(writer: Any, views: Iterable[Mapping[str, Any]], step: int) -> N
         else:
             picture, buffer = raster.draw(view), io.BytesIO()
             picture.save(buffer, "jpeg", quality=88, subsampling=0)
-            size = {"height": picture.height, "width": picture.width}
-            summary.value.add(
-                tag=tag, image=Summary.Image(colorspace=3, encoded_image_string=buffer.getvalue(), **size)
-            )
+            shape = {"height": picture.height, "width": picture.width, "colorspace": 3}
+            summary.value.add(tag=tag, image=Summary.Image(encoded_image_string=buffer.getvalue(), **shape))
     if summary.value:
-        writer._get_file_writer().add_summary(summary, step)
+        writer.add_scalars("hacks", {})  # writes nothing, and opens `file_writer` again if an earlier stage closed it
+        writer.file_writer.add_summary(summary, step)
 
 
 def _table(view: Mapping[str, Any]) -> str:

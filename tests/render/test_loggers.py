@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_hacks import Hacks
 from lightning_hacks.core.catalog import catalog
-from lightning_hacks.render import loggers
+from lightning_hacks.render import loggers, raster
 from tests.helpers import QUIET, Classifier, digits, fit, loaders, record_of
 
 SCALAR, FINDING = {"hacks/gaps/dev": 0.5}, {"hacks/findings/plateau": 1.0}
@@ -156,3 +156,23 @@ def test_samples_reach_one_tensorboard_logger_when_another_raises(package, capsy
     working.finalize("success")
     (event,) = EventAccumulator(working.log_dir).Reload().Tensors("hacks/samples/inputs/text_summary")
     assert event.step == 5 and "could not write to TensorBoardLogger" in capsys.readouterr().out
+
+
+def confusion(*names):
+    return {"name": "confusion", "kind": "confusion", "note": "", "names": names, "counts": [[3, 1], [0, 4]]}
+
+
+def test_pictures_reach_a_writer_that_an_earlier_stage_closed(package):
+    board = package.loggers.TensorBoardLogger("logs")
+    board.experiment.close()
+    loggers.log_views(package.Trainer(**{**QUIET, "logger": board}), [confusion("a", "b")], 5)
+    board.finalize("success")
+    events = EventAccumulator(board.log_dir).Reload()
+    assert [each.step for each in events.Images("hacks/samples/confusion")] == [5] and not events.Tags()["scalars"]
+
+
+@pytest.mark.parametrize("letter", "éłğệλΩжЇ✗…")
+def test_latin_greek_and_cyrillic_names_are_drawn(letter):
+    missing = "\N{CJK UNIFIED IDEOGRAPH-732B}"
+    drawn, box, blank = (raster.draw(confusion(name, "b")).tobytes() for name in (letter, missing, ""))
+    assert drawn not in (box, blank)
