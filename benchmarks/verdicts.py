@@ -168,7 +168,7 @@ def cost(args):
         blocks = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
         return nn.Sequential(nn.Flatten(1, 2), nn.Linear(8, 128), blocks, nn.Flatten(), nn.Linear(1024, 10))
 
-    kind = type("Timed", (GapAnalysis,), {hook: timed(hook) for hook in ("begin", "look", "finish")})
+    kind = type("Timed", (GapAnalysis,), {hook: timed(hook) for hook in ("begin", "evaluate", "finish")})
     Digits().setup("fit")
     for name, network, epochs in (("MLP", None, 100), ("transformer", encoder, 15)):
         torch.manual_seed(0)
@@ -182,8 +182,9 @@ def cost(args):
             rest = time.process_time() - began - sum(seconds.values())
         print(
             f"{name}, {sum(each.numel() for each in model.parameters()):,} weights, {trainer.global_step} steps in "
-            f"{rest:.1f} s: {callback._looks} looks {1 + seconds['look'] / rest:.3f}x; with the start and the end "
-            f"({seconds['begin'] + seconds['finish']:.2f} s) {1 + sum(seconds.values()) / rest:.3f}x",
+            f"{rest:.1f} s: {callback._evaluations} evaluations {1 + seconds['evaluate'] / rest:.3f}x; "
+            f"with the start and the end ({seconds['begin'] + seconds['finish']:.2f} s) "
+            f"{1 + sum(seconds.values()) / rest:.3f}x",
             flush=True,
         )
     return True

@@ -1,7 +1,7 @@
 """The first question of any debugging: can this model fit one example, and then one batch?"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -113,9 +113,7 @@ def _first_example(batch: Any) -> Any:
     return map_tensors(batch, lambda name, x: x.narrow(x.shape.index(count), 0, 1) if name in parts else x)
 
 
-def _best_attempt(
-    name: str, module: Any, batch: Any, steps: int, rates: tuple[float, ...], batch_norm: bool
-) -> Attempt:
+def _best_attempt(name: str, module: Any, batch: Any, steps: int, rates: Iterable[float], batch_norm: bool) -> Attempt:
     attempts = []
     for lr in rates:
         attempts.append(_train(name, _trainee(module, batch_norm), batch, steps, lr))
@@ -143,8 +141,11 @@ def _train(name: str, rehearsal: Rehearsal, batch: Any, steps: int, lr: float) -
     optimizer = torch.optim.Adam(weights.values())
     attempt = Attempt(name, False)
     for attempt.steps in range(steps + 1):
-        recording, loss = _step(rehearsal, batch)
-        measure, value, goal = _measure(recording, loss)
+        with rehearsal.running("train"):
+            recording = rehearsal.step(batch, "train")
+        if recording.loss is None:
+            raise Skip("training_step gave no loss")
+        measure, value, goal = _measure(recording, rehearsal.loss)
         if not attempt.steps:
             attempt.measure, attempt.first, attempt.best, attempt.goal = measure, value, value, goal
             attempt.notes = _loss_faults(recording)
@@ -152,21 +153,13 @@ def _train(name: str, rehearsal: Rehearsal, batch: Any, steps: int, lr: float) -
         attempt.fitted = attempt.best <= attempt.goal and not attempt.notes
         if attempt.best <= attempt.goal or attempt.steps == steps:
             break
-        if not (math.isfinite(value) and loss.requires_grad):
+        if not (math.isfinite(value) and rehearsal.loss.requires_grad):
             attempt.notes += (f"The loss {'has no gradient' if math.isfinite(value) else f'became {value}'}.",)
             return attempt
         _descend(rehearsal, optimizer, lr * min(1, (attempt.steps + 1) / WARM_UP))
     if attempt.steps and not attempt.fitted:
         attempt.notes += _without_gradient(weights)
     return attempt
-
-
-def _step(rehearsal: Rehearsal, batch: Any) -> tuple[Recording, Tensor]:
-    with rehearsal.running("train"):
-        recording = rehearsal.step(batch, "train")
-    if recording.loss is None:
-        raise Skip("training_step gave no loss")
-    return recording, rehearsal.loss
 
 
 def _descend(rehearsal: Rehearsal, optimizer: torch.optim.Optimizer, lr: float) -> None:

@@ -1,4 +1,4 @@
-"""Batches that are put aside on the host, to run a recording on them with the weights of a later time."""
+"""Batches that are put aside on the host, to be run with the weights of a later time."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,27 +10,39 @@ from torch import Tensor
 
 from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.arrays import byte_size, host_copy
+from lightning_hacks.watch.nests import tensors
 from lightning_hacks.watch.probe import in_eval_mode
 from lightning_hacks.watch.recording import Comparison, Recording
 from lightning_hacks.watch.tape import Tape, Value
 
 
-class StoredBatches:
-    """Up to `most` batches and `most_bytes`. A batch without a recording of its own uses the one before it."""
+class HostBatches:
+    """Copies of batches on the host. `room` is what is left of `most_bytes`."""
 
     def __init__(self, most: int, most_bytes: float) -> None:
-        self.batches: list[dict[str, Tensor]] = []
-        self._recordings: list[Recording] = []
-        self._devices: dict[str, torch.device] = {}
-        self._most, self._room = most, most_bytes
+        self.batches: list[Any] = []
+        self.most, self.room = most, most_bytes
 
     def __reduce__(self) -> tuple[type, tuple[int, int]]:
         """A pickled callback must not take data or weights along."""
-        return StoredBatches, (0, 0)
+        return type(self), (0, 0)
+
+    def _append(self, batch: Any) -> None:
+        self.batches.append(host_copy(batch))
+        self.room -= byte_size(tensors(batch).values())
+
+
+class StoredBatches(HostBatches):
+    """Up to `most` batches and `most_bytes`. A batch without a recording of its own uses the one before it."""
+
+    def __init__(self, most: int, most_bytes: float) -> None:
+        super().__init__(most, most_bytes)
+        self._recordings: list[Recording] = []
+        self._devices: dict[str, torch.device] = {}
 
     def add(self, batch: Mapping[str, Tensor], recording: Recording | None = None) -> bool:
         """Whether it was stored. Call this with a recording while the weights are still those of its step."""
-        if len(self.batches) == self._most or (size := byte_size(batch.values())) > self._room:
+        if len(self.batches) == self.most or byte_size(batch.values()) > self.room:
             return False
         if recording is not None:
             if not self.batches:
@@ -39,10 +51,9 @@ class StoredBatches:
             recording = _without_values(recording, recording.tape)
         elif not self.batches or _shapes(batch) != _shapes(self.batches[-1]):
             return False
-        self._room -= size
         self._recordings.append(recording or self._recordings[-1])
         self._devices |= {name: each.device for name, each in batch.items()}
-        self.batches.append(host_copy(dict(batch)))
+        self._append(dict(batch))
         return True
 
     def inputs(self, index: int = 0) -> Recording:

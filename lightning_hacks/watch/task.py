@@ -1,4 +1,4 @@
-"""What kind of problem a step solves, with its predictions and targets, read from a recording."""
+"""What kind of problem a step solves, with its predictions and targets, from a recording or from the user."""
 
 import math
 from collections.abc import Iterator
@@ -27,6 +27,7 @@ _PLAIN_LOSSES = {
 }
 NO_TASK = "the step's predictions and targets could not be told"
 SAME = 0.02  # two losses this close are the same formula; bfloat16 agrees to about 1%
+EVEN_ODDS = 0.5  # the probability above which the positive class is the likelier one
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Task:
         """The targets, as class indices for a classifier."""
         if self.kind == "multiclass":
             return self.target.argmax(1) if self.target.is_floating_point() else self.target.long()
-        return (self.target > 0.5).long() if self.kind == "binary" else self.target
+        return (self.target > EVEN_ODDS).long() if self.kind == "binary" else self.target
 
     def predicted(self) -> Tensor:
         """The predictions, in the form of `labels`."""
@@ -90,7 +91,7 @@ class Task:
     def decided(self, prediction: Tensor) -> Tensor:
         if self.kind == "multiclass":
             return prediction.argmax(1)
-        threshold = 0.5 if self.loss == "binary_cross_entropy" else 0.0
+        threshold = EVEN_ODDS if self.loss == "binary_cross_entropy" else 0.0
         return (prediction > threshold).long() if self.kind == "binary" else prediction
 
     def counted(self) -> Tensor:
@@ -107,6 +108,20 @@ class Task:
         target = torch.atleast_1d(self.target.float()).cpu()  # deterministic mode refuses a median on CUDA
         constant = target.median(0).values if self.loss == "l1_loss" else target.mean(0)
         return getattr(F, self.loss)(constant.expand_as(target), target).item()
+
+
+class _PredictedClasses(Task):
+    """Predictions that are class indices already."""
+
+    @property
+    def classes(self) -> int:
+        return max(2, int(self.target.max()) + 1, int(self.prediction.max()) + 1)
+
+    def arrange(self, output: Tensor) -> Tensor:
+        return output
+
+    def decided(self, prediction: Tensor) -> Tensor:
+        return prediction
 
 
 def infer_task(recording: Recording) -> Task:
@@ -135,6 +150,21 @@ def task_like(recording: Recording, labels: frozenset[str], classes: int | None)
     names, output = labels & recording.batch.keys() - recording.inputs, recording.last_output
     task = _classification(output, recording.batch[min(names)], labels) if len(names) == 1 and output else None
     return task if task and task.classes == classes else None
+
+
+def task_of_pair(preds: Tensor, target: Tensor) -> Task | None:
+    """For the user's own predictions and targets. As in torchmetrics, the classes are on axis 1 if that fits."""
+    none: frozenset[str] = frozenset()
+    if preds.numel() != target.numel():
+        fitting = [task for task in _multiclass(Value.of(preds), target, none) if task.target.shape == target.shape]
+        return fitting[-1] if fitting else None
+    preds = preds.reshape(target.shape)
+    if not preds.is_floating_point():
+        return _PredictedClasses("multiclass", Value.of(preds.long()), target.long(), none, None)
+    if not _is_binary(target):
+        return Task("regression", Value.of(preds.float()), target.float(), none, "mse_loss", whole=True)
+    probabilities = bool(((preds >= 0) & (preds <= 1)).all())
+    return Task("binary", Value.of(preds), target, none, "binary_cross_entropy" if probabilities else None)
 
 
 def _from_call(call: Comparison, recording: Recording) -> Task:
@@ -169,17 +199,27 @@ def _classification(output: Value, target: Tensor, sources: frozenset[str]) -> T
     shape, target = output.shape, target.to(output.tape.device)
     if not target.ndim or not target.numel():
         return None
-    if target.numel() == math.prod(shape) and bool(((target == 0) | (target == 1)).all()):
+    if target.numel() == math.prod(shape) and _is_binary(target):
         target = target.reshape(shape).float()
         one_hot = len(shape) == 2 and shape[1] > 1 and bool((target.sum(1) == 1).all())
         return Task("multiclass" if one_hot else "binary", output, target, sources, None)
-    if target.is_floating_point() or target.dtype is torch.bool or len(shape) < 2:
-        return None
-    for last, classes, rest in ((True, shape[-1], shape[:-1]), (False, shape[1], (shape[0], *shape[2:]))):
-        if target.squeeze().shape == tuple(n for n in rest if n != 1) and target.max() < classes:
-            labels = target.reshape(rest).long()
-            return Task("multiclass", output, labels.masked_fill(labels < 0, -100), sources, None, classes_last=last)
+    for task in () if target.dtype is torch.bool else _multiclass(output, target, sources):
+        if target.max() < task.shape[1]:
+            return replace(task, target=task.target.masked_fill(task.target < 0, task.ignore_index))
     return None
+
+
+def _is_binary(target: Tensor) -> bool:
+    return bool(((target == 0) | (target == 1)).all())
+
+
+def _multiclass(output: Value, target: Tensor, sources: frozenset[str]) -> Iterator[Task]:
+    """Each way in which `output` can hold a score per class for every label: on its last axis, then on axis 1."""
+    shape = output.shape
+    if len(shape) > 1 and not target.is_floating_point():
+        for last, rest in ((True, shape[:-1]), (False, (shape[0], *shape[2:]))):
+            if target.squeeze().shape == tuple(n for n in rest if n != 1):
+                yield Task("multiclass", output, target.reshape(rest).long(), sources, None, classes_last=last)
 
 
 def _identified(task: Task, recording: Recording) -> Task:

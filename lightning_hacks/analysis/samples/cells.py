@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_hacks.analysis.samples.forms import Hints, Kind
-from lightning_hacks.analysis.samples.samples import IGNORED, Reading, Sample
+from lightning_hacks.analysis.samples.samples import IGNORED, Sample, SamplePool
 from lightning_hacks.render import media
 from lightning_hacks.render.chart import number, series
 
@@ -60,20 +60,18 @@ class Painter:
 
 
 class Cells:
-    """The cells for the samples of one reading. `shown` are those that set the scales."""
+    """The cells for the samples of one pool. `shown` are those that set the scales."""
 
-    def __init__(self, reading: Reading, shown: Sequence[Sample], hints: Hints) -> None:
-        self.job, self._hints = reading.job, hints
+    def __init__(self, pool: SamplePool, shown: Sequence[Sample], hints: Hints) -> None:
+        self.job, self._hints = pool.job, hints
         self._painted: set[int] = set()
-        self.inputs = self.targets = Painter(reading.form.kind, [each.input for each in shown], hints)
-        if reading.target_form:
-            self.targets = Painter(reading.target_form.kind, [each.target for each in shown], hints)
+        self.inputs = self.targets = Painter(pool.form.kind, [each.input for each in shown], hints)
+        if pool.target_form:
+            self.targets = Painter(pool.target_form.kind, [each.target for each in shown], hints)
         elif self.job == "tokens":
             # A tagger's classes are not words: there are fewer of them than there are ids in its input.
-            tags = hints.class_names or (
-                self.inputs.kind == "text" and media.extent([shown[0].input])[1] >= reading.classes
-            )
-            self.targets = Painter("table" if tags else "text", [], hints)
+            tags = self.inputs.kind == "text" and media.extent([shown[0].input])[1] >= pool.classes
+            self.targets = Painter("table" if tags or hints.class_names else "text", [], hints)
 
     def name(self, index: int) -> str:
         names = self._hints.class_names or ()
@@ -83,15 +81,15 @@ class Cells:
         return self.inputs.cell(sample.input)
 
     def target(self, sample: Sample) -> Cell:
-        return self._answer(sample, sample.target)
+        return self._output(sample, sample.target)
 
     def prediction(self, sample: Sample) -> Cell:
         if self.job == "reconstruction":
             return self.targets.cell(sample.prediction, sample.target)
         if self.job == "tokens":
-            cell = self._answer(sample, np.where(sample.target == IGNORED, IGNORED, sample.prediction))
+            cell = self._output(sample, np.where(sample.target == IGNORED, IGNORED, sample.prediction))
             return cell | {"detail": f"{1 - sample.error:.0%} right"}
-        cell = self._answer(sample, sample.prediction)
+        cell = self._output(sample, sample.prediction)
         if self.job == "classification" and (sample.target != IGNORED).any():
             cell["right"] = not sample.error
         return cell | ({} if sample.confidence is None else {"detail": f"{sample.confidence:.0%}"})
@@ -107,7 +105,7 @@ class Cells:
         shown = sorted(index for index in self._painted if index > 0)[: 2 * len(media.PALETTE)]
         return {"legend": [{"name": self.name(index), "colour": media.class_colour(index)} for index in shown]}
 
-    def _answer(self, sample: Sample, values: np.ndarray) -> Cell:
+    def _output(self, sample: Sample, values: np.ndarray) -> Cell:
         if self.job == "segmentation":
             under = self.inputs.colours(sample.input) if self.inputs.kind == "image" else None
             self._painted.update(np.unique(values[::4, ::4]).tolist())

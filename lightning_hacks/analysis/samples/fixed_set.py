@@ -1,4 +1,4 @@
-"""The batches that are looked at again and again."""
+"""The batches that samples are shown from, kept so that they can be run with later weights."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,23 +8,32 @@ import torch
 from torch import Tensor
 
 from lightning_hacks.analysis.samples.forms import Hints
-from lightning_hacks.analysis.samples.samples import MOST_SAMPLES, Labels, Reading, model_input, read, shown_task
+from lightning_hacks.analysis.samples.samples import (
+    MOST_SAMPLES,
+    SamplePool,
+    TrainingStep,
+    model_input,
+    read,
+    shown_task,
+)
 from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.arrays import byte_size, to_array
 from lightning_hacks.watch.probe import probe, with_fewer_rows
 from lightning_hacks.watch.recording import Recording
 from lightning_hacks.watch.stored import StoredBatches
 
-MOST_BATCHES, MOST_BYTES = 6, 12 * 2**20  # these bound the time of a look as well as the memory
+MOST_BATCHES, MOST_BYTES = 6, 12 * 2**20  # these bound the time of an update as well as the memory
 
 
 class FixedSet:
     """Batches spread evenly over a pass of `total`, since validation sets are often sorted by class."""
 
-    def __init__(self, hints: Hints, labels: Labels | None, total: float = math.inf) -> None:
+    def __init__(self, hints: Hints, training: TrainingStep, split: str, total: float = math.inf) -> None:
         self.stored = StoredBatches(MOST_BATCHES, math.inf)
-        self.reading: Reading | None = None
-        self._hints, self._labels, self._total = hints, labels, total
+        self.pool: SamplePool | None = None
+        self.split, self._hints, self._training, self._total = split, hints, training, total
+        self.weights: tuple[float, ...] | None = None
+        """A sample of the weights that gave `pool` in a real step."""
         self._wanted = {0}
         self._places: list[tuple[int, int]] = []
         """The stored batch and the row of each sample."""
@@ -46,44 +55,44 @@ class FixedSet:
         self.store(recording.batch, recording)
         self._read(len(self.stored.batches) - 1, recording)
 
-    def read_again(self) -> Reading:
+    def read_again(self) -> SamplePool:
         """The samples with the weights as they are now, from the recordings."""
         recordings = [self.stored.rerun(index) for index in range(len(self.stored.batches))]
-        self.reading, self._places = None, []
+        self.pool, self._places = None, []
         for index, recording in enumerate(recordings):
             self._read(index, recording)
-        if self.reading is None:
+        if self.pool is None:
             raise Skip("no batch was recorded")
-        return self.reading
+        return self.pool
 
-    def add_saliency(self, chosen: list[int], most_rows: int) -> None:
+    def add_saliency(self, chosen: list[int]) -> None:
         """Give the chosen samples the gradient of their winning score with respect to the input.
 
-        They run in batches of up to `most_rows`, so the graph needs no more memory than training. A recording that
+        They run in batches no larger than in training, so the graph needs no more memory than there. A recording that
         cannot take such a batch, or that predicts something else for it, gives no saliency.
         """
-        assert self.reading
-        chosen = sorted(set(chosen))
+        assert self.pool
+        chosen, most_rows = sorted(set(chosen)), self._training.rows
         with suppress(Skip, RuntimeError), torch.inference_mode(False), torch.enable_grad():
             recording = self.stored.rerun(0)
             parts = (chosen[start : start + most_rows] for start in range(0, len(chosen), most_rows))
-            gradients = torch.cat([self._gradients(recording, part, self.reading) for part in parts])
-            for index, gradient in zip(chosen, self.reading.form.arrange(to_array(gradients))):
-                self.reading.samples[index].saliency = abs(gradient)
+            gradients = torch.cat([self._gradients(recording, part, self.pool) for part in parts])
+            for index, gradient in zip(chosen, self.pool.form.arrange(to_array(gradients))):
+                self.pool.samples[index].saliency = abs(gradient)
 
     def _read(self, index: int, recording: Recording) -> None:
-        more = read(recording, self._hints, self._labels, self.reading)
-        if self.reading is None:
-            self.reading = more
-        elif more.job == self.reading.job:
-            self.reading.classes = max(self.reading.classes, more.classes)
-            self.reading.samples += more.samples
+        more = read(recording, self._hints, self._training, self.pool)
+        if self.pool is None:
+            self.pool = more
+        elif more.job == self.pool.job:
+            self.pool.classes = max(self.pool.classes, more.classes)
+            self.pool.samples += more.samples
         else:
             return
         self._places += [(index, row) for row in range(len(more.samples))]
 
-    def _gradients(self, recording: Recording, chosen: list[int], reading: Reading) -> Tensor:
-        task, shown = shown_task(recording, self._labels), model_input(recording, self._hints)
+    def _gradients(self, recording: Recording, chosen: list[int], pool: SamplePool) -> Tensor:
+        task, shown = shown_task(recording, self._training), model_input(recording, self._hints)
         size, batch = len(shown.tensor), dict(self._rows(recording, chosen, len(shown.tensor)))
         if task is None or shown.source not in batch:
             raise Skip("the model has no output")
@@ -92,7 +101,7 @@ class FixedSet:
         goals = [task.output, *([shown.entry] if shown.entry else [])]
         output, *entering = probe(recording, goals, batch, rewrite=with_fewer_rows(size, len(chosen)), grad=True)
         scores = output.float().reshape(len(chosen), -1)
-        before = [reading.samples[index].prediction.tolist() for index in chosen]
+        before = [pool.samples[index].prediction.tolist() for index in chosen]
         if task.decided(task.arrange(output.detach())).reshape(len(chosen), -1).tolist() != before:
             raise Skip("a smaller batch gives other predictions")
         margin = scores.amax(1) - scores.mean(1) if scores.shape[1] > 1 else scores

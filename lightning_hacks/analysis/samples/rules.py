@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_hacks.checks.data.rules.rows import squared_distances
+from lightning_hacks.checks.data.rules.tables import squared_distances
 from lightning_hacks.core.findings import Rule, Verdict
 
 COLLAPSED_OUTPUTS = Rule(
@@ -23,6 +23,7 @@ LEARNED = 0.5  # of the data's variety; an untrained generator is below this, an
 FEWEST = 4  # samples; the median of fewer distances is a single pair
 SETTLING = 200  # steps; at first a GAN's generator heads for the mean of the data, and then spreads out again
 PATTERN = 16  # values in a sample, from which on it has a contrast of its own that can serve as the unit
+ROUNDING = 1e-12  # of a squared length; a margin above float64's rounding, which is all that copies differ by
 
 
 def variety(samples: np.ndarray) -> np.ndarray:
@@ -40,7 +41,7 @@ def variety(samples: np.ndarray) -> np.ndarray:
     lengths = np.square(rows).sum(1)
     squares = squared_distances(rows, rows)[~np.eye(len(rows), dtype=bool)].reshape(len(rows), -1)
     medians = np.array([np.median(squares.min(1)), np.median(squares)])
-    return np.sqrt(medians * (medians > 1e-12 * lengths.max())) / unit  # copies differ by rounding alone
+    return np.sqrt(medians * (medians > ROUNDING * lengths.max())) / unit
 
 
 def _shares(now: np.ndarray, reference: np.ndarray) -> np.ndarray:
@@ -48,7 +49,7 @@ def _shares(now: np.ndarray, reference: np.ndarray) -> np.ndarray:
     return np.divide(now, reference, out=np.ones(2), where=reference > 0)
 
 
-class VarietyWatch:
+class CollapseDetector:
     """Judges each set of generated samples against real ones or, without those, against the best set so far."""
 
     def __init__(self) -> None:

@@ -5,18 +5,17 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-import numpy as np
 from torch import Tensor
 
-from lightning_hacks.analysis.samples.album import Album, View
 from lightning_hacks.analysis.samples.fixed_set import MOST_BATCHES, MOST_BYTES, FixedSet
-from lightning_hacks.analysis.samples.forms import Hints, Job, Kind
-from lightning_hacks.analysis.samples.generated import generated, real_like
-from lightning_hacks.analysis.samples.rules import COLLAPSED_OUTPUTS, VarietyWatch
-from lightning_hacks.analysis.samples.samples import Labels, Reading, read
+from lightning_hacks.analysis.samples.forms import IMAGE_AXES, Hints, Job, Kind
+from lightning_hacks.analysis.samples.generated import Generation
+from lightning_hacks.analysis.samples.rules import COLLAPSED_OUTPUTS
+from lightning_hacks.analysis.samples.samples import SamplePool, TrainingStep, read
+from lightning_hacks.analysis.samples.views import View, Views
 from lightning_hacks.core.findings import Skip, UsageError, unknown
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.run import Run
@@ -27,31 +26,47 @@ from lightning_hacks.watch.nests import tensors
 from lightning_hacks.watch.recording import Recording
 from lightning_hacks.watch.weights import sample, trainable
 
-SOONEST = 32  # steps between looks; one costs as much as a few steps of a large model
-THRIFT = 50  # as a member of Hacks, it waits this many times as long as its last look took: 2% of a run at most
+SOONEST = 32  # steps between updates of the views; one costs as much as a few steps of a large model
+PAUSE = 50  # as a member of Hacks, it waits this many times as long as its last update took: 2% of a run at most
 MOST = 32  # samples in a view
-_SPLITS = {"train": "training", "val": "validation", "test": "test"}
+_SPLITS = {"val": "validation", "test": "test"}
+
+
+@dataclass
+class Schedule:
+    """The views are updated at the first chance, whenever the run has doubled in length, and at the last validation."""
+
+    step: int | None = None
+    """That of the latest update."""
+    is_due: bool = False
+    paused_until: float = 0.0
+
+    def starts_update(self, run: Run) -> bool:
+        has_doubled = self.step is None or run.step >= max(2 * self.step, self.step + SOONEST)
+        self.is_due = run.is_last_validation or (has_doubled and time.monotonic() >= self.paused_until)
+        self.step = run.step if self.is_due else self.step
+        return self.is_due
 
 
 class SampleLogger(Observer):
-    """Shows what the model receives and what it makes of it. The view is guessed from the tensors and the loss.
+    """Shows what the model receives and what it predicts. How to show them is guessed from the tensors and the loss.
 
-    It looks at the first validation, again whenever the run has doubled in length, and at the final weights.
+    Samples are logged at the first validation, each time the number of steps has doubled, and for the final weights.
 
     Args:
         dirpath: The folder for the report.
         class_names: A name for each class. By default the dataset's `classes`, or else the numbers.
         decode: Turns a list of token ids into text, as a tokenizer's `decode` does.
         generate: Takes the module and returns new samples: a tensor with one in each row, or a list of strings.
-        sample_rate: Makes signals audible, at this many values a second.
-        count: The number of samples in a view.
-        inputs: What the inputs are, in place of the guess.
+        sample_rate: The sample rate of signals, in Hz. With it they are logged as audio too.
+        count: How many samples to show.
+        inputs: "image", "signal", "text" or "table", if the guess is wrong.
         input_key: The key, index or attribute of the batch that holds the input. By default the largest input.
-        task: What to make of targets and predictions, in place of the guess. "none" shows the inputs alone.
-        layout: Where an image's channels are, in place of the guess.
+        task: The kind of task, such as "segmentation", if the guess is wrong. "none" shows the inputs alone.
+        layout: Whether an image's channels come first or last, if the guess is wrong.
         image_shape: The shape of one image, for a batch that holds images flat.
         bgr: Whether the colour channels run blue, green, red.
-        value_range: The values to show as black and white, in place of the guess.
+        value_range: The values to show as black and white, if the guess is wrong.
     """
 
     rules = (COLLAPSED_OUTPUTS,)
@@ -84,21 +99,9 @@ class SampleLogger(Observer):
         super().__init__(dirpath)
 
     def reset(self) -> None:
-        self._album = Album(self.hints)
+        self._views, self._schedule, self._training = Views(self.hints), Schedule(), TrainingStep()
+        self._generation = None if self.generate is None else Generation(self.generate)
         self._fixed: FixedSet | None = None
-        self._split: str | None = None
-        """Where the fixed set comes from."""
-        self._labels: Labels | None = None
-        self._has_pictures = self._is_due = self._is_new_split = False
-        self._training_rows = 1
-        self._looked_at: int | None = None
-        self._weights_seen: tuple[float, ...] | None = None
-        """A sample of the weights at the latest real validation that was looked at."""
-        self._rests_until = 0.0
-        self._problem: str | None = None
-        self._made: np.ndarray | None = None
-        self._real: list[np.ndarray] = []
-        self._variety = VarietyWatch()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.reset()
@@ -108,145 +111,124 @@ class SampleLogger(Observer):
         if run.batches == 1 or (run.batches <= MOST_BATCHES and run.batch is None):
             run.watch(self)
         elif run.batches <= MOST_BATCHES:
-            self._take(run, tensors(run.batch))
+            self._store_training(run, tensors(run.batch))
 
     def after_step(self, run: Run) -> None:
-        with self._excused(run, first=True):
+        with self._noting_problems(run, first=True):
             if run.batches == 1:
-                self._first_look(run)
-            self._take(run, run.recording().batch, run.recording() if run.batches == 1 else None)
+                self._show_first_step(run)
+            self._store_training(run, run.recording().batch, run.recording() if run.batches == 1 else None)
         if run.batches == 1:
             with run.attempt(COLLAPSED_OUTPUTS):
-                self._first_generated(run)
+                if self._generation is None:
+                    raise Skip("SampleLogger was given no generate")
+                made = self._generation.samples(run.module)
+                self._generation.add_real(run.recording().batch)
+                self._show(run, self._views.add_generated(made, self._generation.real_like(made), run.step))
 
     def is_resting(self, run: Run) -> bool:
         return run.batches >= MOST_BATCHES
 
     def close_window(self, run: Run) -> None:
-        """Without validation the looks are at training data, where only pictures and text are worth following."""
-        worthwhile = self.generate or self._has_pictures
+        """Without validation the samples are training data, of which only pictures and text are worth following."""
         is_time = not (run.alone or run.trainer.enable_validation) and run.batches >= SOONEST
-        if worthwhile and is_time and self._becomes_due(run):
-            self._look(run, again=True)
+        if is_time and (self._generation or self._training.is_viewable) and self._schedule.starts_update(run):
+            self._update(run, run.step, rerun=True)
 
     def before_eval_batch(self, run: Run) -> None:
         if run.stage == "sanity" or run.dataloader_idx or _has_samples(run):
             return
-        if not run.batch_idx and self._becomes_due(run) and run.trainer.is_global_zero:
+        if not run.batch_idx and self._schedule.starts_update(run) and run.trainer.is_global_zero:
             totals = run.trainer.num_test_batches if run.stage == "test" else run.trainer.num_val_batches
-            self._fixed = FixedSet(self.hints, self._labels, totals[0])
-            self._is_new_split, self._split = self._split != _SPLITS[run.stage], _SPLITS[run.stage]
-        if self._is_due and self._fixed is not None and self._fixed.wants(run.batch_idx):
+            self._fixed = FixedSet(self.hints, self._training, _SPLITS[run.stage], totals[0])
+        if self._schedule.is_due and self._fixed and self._fixed.wants(run.batch_idx):
             run.watch(self)
 
     def after_eval_step(self, run: Run) -> None:
         assert self._fixed
-        with self._excused(run):
+        with self._noting_problems(run):
             self._fixed.add(run.recording())
-            self._weights_seen = _weight_sample(run.module)
+            self._fixed.weights = _weight_sample(run.module)
 
     def after_eval(self, run: Run) -> None:
-        if self._is_due and not (run.is_last_validation and not self._is_new_split and run.trainer.state.fn == "fit"):
-            self._look(run)
-        self._is_due = False
-        if run.trainer.state.fn != "fit":
-            self._fixed = None
+        """A fit's last validation is left to `finish`, unless it is also the first."""
+        is_fit, is_new = run.trainer.state.fn == "fit", self._fixed and self._fixed.split not in self._views.splits
+        if self._schedule.is_due and (is_new or not (is_fit and run.is_last_validation)):
+            self._update(run, run.step, rerun=False)
+        self._schedule.is_due, self._fixed = False, self._fixed if is_fit else None
 
     def finish(self, run: Run) -> None:
         """The final weights are put through the recordings, unless the last validation has shown them."""
-        if self._looked_at is not None and self._looked_at >= run.step - 1:
-            self._album.forget(self._looked_at)
-        self._look(run, last=True, again=self._weights_seen != _weight_sample(run.module))
-        self._fixed, self._real = None, []
+        if (latest := self._schedule.step) is not None and latest >= run.step - 1:
+            self._views.forget(latest)
+        self._update(run, None, rerun=self._fixed is not None and self._fixed.weights != _weight_sample(run.module))
+        self._fixed = self._generation = None
 
     def describe(self, run: Run) -> None:
-        if self._album.views() or self._problem:
-            run.record.sections["samples"] = {"views": self._album.views(), "problem": self._problem}
+        if any((section := self._views.section()).values()):
+            run.record.sections["samples"] = section
 
-    def _first_look(self, run: Run) -> None:
+    def _show_first_step(self, run: Run) -> None:
         """Wrong arguments surface here, on all ranks and before any time is spent on training."""
         if (task := run.find_task()) and task.classes:
-            self._labels = Labels(task.sources, task.classes)
-        reading = read(run.recording(), self.hints)
-        self._training_rows = len(reading.samples)
-        self._album.hints = replace(self.hints, class_names=_class_names(run, reading, self.hints))
-        self._has_pictures = reading.form.kind in ("image", "signal") or self.hints.decode is not None
-        self._show(run, self._album.add_inputs(reading, "training"))
+            self._training.labels = task.sources, task.classes
+        pool = read(run.recording(), self.hints, self._training)
+        self._training.rows = len(pool.samples)
+        self._views.hints = replace(self.hints, class_names=_class_names(run, pool, self.hints))
+        self._training.is_viewable = pool.form.kind in ("image", "signal") or self.hints.decode is not None
+        self._show(run, self._views.add_inputs(pool, "training"))
 
-    def _first_generated(self, run: Run) -> None:
-        if self.generate is None:
-            raise Skip("SampleLogger was given no generate")
-        self._made = generated(run.module, self.generate)
-        real = real_like(self._made, run.recording().batch)
-        self._real += [] if real is None else [real]
-        self._show(run, self._album.add_generated(self._made, real, run.step))
-
-    def _take(self, run: Run, batch: dict[str, Tensor], recording: Recording | None = None) -> None:
+    def _store_training(self, run: Run, batch: dict[str, Tensor], recording: Recording | None = None) -> None:
         """Training batches stand in until a validation has run."""
-        if self._made is not None and (real := real_like(self._made, batch)) is not None:
-            self._real.append(real)
+        if self._generation:
+            self._generation.add_real(batch)
         validates = run.trainer.enable_validation
         if recording and run.trainer.is_global_zero and not (validates and byte_size(batch.values()) > MOST_BYTES):
-            self._fixed, self._split = FixedSet(self.hints, None), "training"
-        if (
-            self._fixed
-            and self._split == "training"
-            and (recording or not validates)
-            and self._fixed.wants(run.batches - 1)
-        ):
-            with self._excused(run):
-                self._fixed.store(batch, recording)
+            self._fixed = FixedSet(self.hints, self._training, "training")
+        fixed = self._fixed
+        if fixed and fixed.split == "training" and (recording or not validates) and fixed.wants(run.batches - 1):
+            with self._noting_problems(run):
+                fixed.store(batch, recording)
 
-    def _becomes_due(self, run: Run) -> bool:
-        before = self._looked_at
-        is_time = before is None or (
-            run.step >= max(2 * before, before + SOONEST) and time.monotonic() >= self._rests_until
-        )
-        self._is_due = is_time or run.is_last_validation
-        self._looked_at = run.step if self._is_due else before
-        return self._is_due
-
-    def _look(self, run: Run, *, last: bool = False, again: bool = False) -> None:
-        """`again` runs the recordings with the present weights, where no real validation has just done so."""
-        began, step = time.monotonic(), None if last else run.step
-        if self._fixed is not None:
-            with self._excused(run):
-                self._show(run, self._outputs(run, self._fixed, step, again))
-        if self.generate is not None:
+    def _update(self, run: Run, step: int | None, *, rerun: bool) -> None:
+        """A `step` of None means the final weights. `rerun` is for weights that no real validation has just shown."""
+        began = time.monotonic()
+        if self._fixed:
+            with self._noting_problems(run):
+                self._show(run, self._outputs(self._fixed, step, rerun))
+        if generation := self._generation:
             with run.attempt(COLLAPSED_OUTPUTS):
-                made = generated(run.module, self.generate)
-                real = np.concatenate(self._real) if self._real and self._real[0].shape[1:] == made.shape[1:] else None
-                run.report(self._variety.judge(made, real, run.step, last=last))
-                self._show(run, self._album.add_generated(made, real, step))
-        self._rests_until = began + self.quiet * THRIFT * (time.monotonic() - began)
+                real = generation.real_like(made := generation.samples(run.module))
+                run.report(generation.detector.judge(made, real, run.step, last=step is None))
+                self._show(run, self._views.add_generated(made, real, step))
+        self._schedule.paused_until = began + self.quiet * PAUSE * (time.monotonic() - began)
 
-    def _outputs(self, run: Run, fixed: FixedSet, step: int | None, again: bool) -> list[View]:
-        reading, split = fixed.reading, str(self._split)
+    def _outputs(self, fixed: FixedSet, step: int | None, rerun: bool) -> list[View]:
+        pool = fixed.pool
         try:
-            reading = fixed.read_again() if again else reading
+            pool = fixed.read_again() if rerun else pool
         except Skip:
-            if reading is None:
+            if pool is None:
                 raise
-            step = self._looked_at  # the latest real validation stays the latest look
-        if reading is None:
+            step = self._schedule.step  # the samples stay those of the latest real validation
+        if pool is None:
             return []
-        if reading.job == "classification" and reading.form.kind in ("image", "signal"):
-            shown, worst = self._album.choose(reading)
-            fixed.add_saliency(shown + worst, self._training_rows)
-        inputs = self._album.add_inputs(reading, split) if self._is_new_split else []
-        self._is_new_split = False
-        return inputs + self._album.add_outputs(reading, split, step)
+        if pool.job == "classification" and pool.form.kind in ("image", "signal"):
+            shown, worst = self._views.choose(pool)
+            fixed.add_saliency(shown + worst)
+        inputs = [] if fixed.split in self._views.splits else self._views.add_inputs(pool, fixed.split)
+        return inputs + self._views.add_outputs(pool, fixed.split, step)
 
     def _show(self, run: Run, views: list[View]) -> None:
         loggers.log_views(run.trainer, views, run.step)
 
     @contextmanager
-    def _excused(self, run: Run, *, first: bool = False) -> Iterator[None]:
+    def _noting_problems(self, run: Run, *, first: bool = False) -> Iterator[None]:
         """No rule stands for the views, so why one is missing goes into their own section."""
         try:
             yield
         except Exception as error:
-            self._problem = str(error) if isinstance(error, Skip) else f"{type(error).__name__}: {error}"
+            self._views.problem = str(error) if isinstance(error, Skip) else f"{type(error).__name__}: {error}"
             if first or not isinstance(error, UsageError):  # later, only rank 0 is here, and the run is worth keeping
                 run.absorb(error, ())
 
@@ -262,14 +244,14 @@ def _has_samples(run: Run) -> bool:
     return run.trainer.state.fn != "fit" and "samples" in run.record.sections
 
 
-def _class_names(run: Run, reading: Reading, hints: Hints) -> Sequence[str] | None:
+def _class_names(run: Run, pool: SamplePool, hints: Hints) -> Sequence[str] | None:
     if hints.class_names is not None:
-        if len(hints.class_names) < reading.classes:
-            raise UsageError(f"class_names has {len(hints.class_names)} names for {reading.classes} classes.")
+        if len(hints.class_names) < pool.classes:
+            raise UsageError(f"class_names has {len(hints.class_names)} names for {pool.classes} classes.")
         return hints.class_names
     dataset = getattr(run.trainer.train_dataloader, "dataset", None)
     names = getattr(getattr(dataset, "dataset", dataset), "classes", None)  # through a Subset
-    return [str(name) for name in names] if isinstance(names, list | tuple) and len(names) == reading.classes else None
+    return [str(name) for name in names] if isinstance(names, list | tuple) and len(names) == pool.classes else None
 
 
 def _check_arguments(hints: Hints, generate: Any) -> None:
@@ -285,5 +267,5 @@ def _check_arguments(hints: Hints, generate: Any) -> None:
         raise ValueError(f"sample_rate must be a positive whole number of Hz, not {hints.sample_rate!r}")
     if (span := hints.value_range) is not None and not (len(span) == 2 and -math.inf < span[0] < span[1] < math.inf):
         raise ValueError(f"value_range must be (low, high), not {span!r}")
-    if (shape := hints.image_shape) is not None and not (len(shape) in (2, 3) and min(shape) > 0):
+    if (shape := hints.image_shape) is not None and not (1 < len(shape) < IMAGE_AXES and min(shape) > 0):
         raise ValueError(f"image_shape must be (height, width), with the channels before or after, not {shape!r}")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_hacks.analysis.samples.forms import Form, Hints, Job, correlation, guess_form
+from lightning_hacks.analysis.samples.forms import IMAGE_AXES, Form, Hints, Job, correlation, guess_form
 from lightning_hacks.core.findings import Skip, UsageError, unknown
 from lightning_hacks.watch.arrays import has_rows, to_array
 from lightning_hacks.watch.recording import Recording
@@ -18,6 +18,9 @@ from lightning_hacks.watch.task import Task, find_task, task_like
 MOST_SAMPLES = 1024  # of a view that sums up; an error rate is then within 3 points
 FEW = 4  # values; a box has as many
 LONG = 100  # values; a set of key points has fewer, and a sound far more
+COMPARED = 16  # samples that are correlated with the batch, which bounds the copy to the host
+SAME_ORDER = 0.5  # correlation with the batch; a margin between a rescaled copy, near 1, and a reordered one
+SUM_ERROR = 0.01  # by which probabilities may miss a sum of 1; bfloat16 rounds each by up to 0.4%
 IGNORED = -1
 """The label of what the loss leaves out."""
 
@@ -35,7 +38,7 @@ class Sample:
 
 
 @dataclass
-class Reading:
+class SamplePool:
     """The samples of one or more batches. `source` names the batch tensor that the inputs were made from."""
 
     source: str
@@ -46,11 +49,15 @@ class Reading:
     samples: list[Sample] = field(default_factory=list)
 
 
-class Labels(NamedTuple):
-    """Where the training step of a classifier finds its labels, for a validation step that does not use them."""
+@dataclass
+class TrainingStep:
+    """What the first training step showed."""
 
-    sources: frozenset[str]
-    classes: int
+    rows: int = 1
+    is_viewable: bool = False
+    """Whether its inputs are pictures, signals or readable text."""
+    labels: tuple[frozenset[str], int] | None = None
+    """Where a classifier finds its labels, and its number of classes, for a validation step that does not use them."""
 
 
 class Input(NamedTuple):
@@ -63,20 +70,20 @@ class Input(NamedTuple):
     entry: Value | None = None
 
 
-def read(recording: Recording, hints: Hints, labels: Labels | None = None, like: Reading | None = None) -> Reading:
-    """`like` is a reading of an earlier batch from the same loader, whose guesses are kept."""
+def read(recording: Recording, hints: Hints, training: TrainingStep, like: SamplePool | None = None) -> SamplePool:
+    """`like` is the pool of an earlier batch from the same loader, whose guesses are kept."""
     source, tensor, op, _ = model_input(recording, hints)
     values = to_array(tensor)
     if hints.image_shape and (size := math.prod(hints.image_shape)) != values[0].size:
         raise UsageError(f"image_shape has {size} values, and a sample has {values[0].size} in {source}.")
     form = like.form if like else guess_form(values, hints, op)
-    reading = Reading(source, form, samples=[Sample(each) for each in form.arrange(values[:MOST_SAMPLES])])
-    if hints.task != "none" and (task := _dealt_out(shown_task(recording, labels), len(values))):
+    pool = SamplePool(source, form, samples=[Sample(each) for each in form.arrange(values[:MOST_SAMPLES])])
+    if hints.task != "none" and (task := _per_sample(shown_task(recording, training), len(values))):
         if task.kind == "regression":
-            _add_values(reading, task, len(values), hints, like)
+            _add_values(pool, task, len(values), hints, like)
         else:
-            _add_labels(reading, task, len(values), hints)
-    return reading
+            _add_labels(pool, task, len(values), hints)
+    return pool
 
 
 def model_input(recording: Recording, hints: Hints) -> Input:
@@ -96,25 +103,23 @@ def model_input(recording: Recording, hints: Hints) -> Input:
         shape, is_conv = entry.value.shape, entry.op.startswith("conv")
         if source not in entry.sources or not (shape and all(shape)):
             continue
-        is_stack = (
-            is_conv and len(entry.sources) > 1 and len(shape) > given.ndim
-        )  # of a list of images, as in detectors
+        is_stack = is_conv and len(entry.sources) > 1 and len(shape) > given.ndim  # of a detector's list of images
         is_same = shape[0] == len(given) and (is_conv or entry.op.startswith("embedding") or shape == given.shape)
         is_flat = shape == (len(given), given[0].numel())
         if (is_stack or is_same or is_flat) and has_rows(tensor := entry.value.read()):
             if is_stack or is_same:
                 return Input(source, tensor, entry.op, entry.value)
-            if correlation(to_array(tensor[:16]), to_array(given[:16])) > 0.5:
+            if correlation(to_array(tensor[:COMPARED]), to_array(given[:COMPARED])) > SAME_ORDER:
                 return Input(source, tensor.reshape(given.shape), "", entry.value)
     return Input(source, given)
 
 
-def shown_task(recording: Recording, labels: Labels | None) -> Task | None:
-    return find_task(recording) or (task_like(recording, *labels) if labels else None)
+def shown_task(recording: Recording, training: TrainingStep) -> Task | None:
+    return find_task(recording) or (task_like(recording, *training.labels) if training.labels else None)
 
 
-def _dealt_out(task: Task | None, count: int) -> Task | None:
-    """The task, if its targets come from the data and can be dealt out to `count` samples."""
+def _per_sample(task: Task | None, count: int) -> Task | None:
+    """The task, if its targets come from the data and can be divided among `count` samples."""
     if task is None:
         return None
     labels = task.labels()
@@ -123,21 +128,21 @@ def _dealt_out(task: Task | None, count: int) -> Task | None:
     return task if task.sources and paired and len(labels) % count == 0 else None
 
 
-def _add_values(reading: Reading, task: Task, count: int, hints: Hints, like: Reading | None) -> None:
+def _add_values(pool: SamplePool, task: Task, count: int, hints: Hints, like: SamplePool | None) -> None:
     target = to_array(task.target.float())
     target = target if len(target) == count and target.ndim > 1 else target.reshape(count, -1)
     prediction = to_array(task.prediction).reshape(target.shape)
-    reading.target_form = form = (like and like.target_form) or _target_form(reading, target, hints)
-    reading.job = "regression" if form.kind == "table" else "reconstruction"
+    pool.target_form = form = (like and like.target_form) or _target_form(pool, target, hints)
+    pool.job = "regression" if form.kind == "table" else "reconstruction"
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(np.square(prediction - target).reshape(count, -1).mean(1), nan=math.inf)
-    for sample, *values in zip(reading.samples, form.arrange(target), form.arrange(prediction), errors.tolist()):
+    for sample, *values in zip(pool.samples, form.arrange(target), form.arrange(prediction), errors.tolist()):
         sample.target, sample.prediction, sample.error = values
 
 
-def _target_form(reading: Reading, target: np.ndarray, hints: Hints) -> Form:
+def _target_form(pool: SamplePool, target: np.ndarray, hints: Hints) -> Form:
     """A table for plain numbers, boxes and key points; an image or a signal for what is worth drawing."""
-    first, given = reading.samples[0].input, reading.form
+    first, given = pool.samples[0].input, pool.form
     if hints.task == "regression":
         return Form("table")
     if target.ndim == 2 and target[0].size == first.size and given.kind == "image":
@@ -152,30 +157,30 @@ def _target_form(reading: Reading, target: np.ndarray, hints: Hints) -> Form:
     return Form("table")
 
 
-def _add_labels(reading: Reading, task: Task, count: int, hints: Hints) -> None:
+def _add_labels(pool: SamplePool, task: Task, count: int, hints: Hints) -> None:
     target = to_array(task.labels().masked_fill(~task.counted(), IGNORED))
     shape: tuple[int, ...] = target.shape if len(target) == count and target.ndim > 1 else (count, -1)
     prediction: np.ndarray = to_array(task.predicted()).reshape(shape)
     target = target.reshape(shape)
-    reading.job, reading.classes = _job(reading, task, target, hints), task.classes or 0
-    if reading.job == "segmentation":
-        target, prediction = _masks(target, reading, task), _masks(prediction, reading, task)
-        reading.classes = max(reading.classes, int(target.max()) + 1, int(prediction.max()) + 1)
+    pool.job, pool.classes = _job(pool, task, target, hints), task.classes or 0
+    if pool.job == "segmentation":
+        target, prediction = _masks(target, pool, task), _masks(prediction, pool, task)
+        pool.classes = max(pool.classes, int(target.max()) + 1, int(prediction.max()) + 1)
     else:
         target, prediction = target.reshape(count, -1), prediction.reshape(count, -1)
     counted = (target != IGNORED).reshape(count, -1)
     errors = ((target != prediction).reshape(count, -1) & counted).sum(1) / np.maximum(counted.sum(1), 1)
-    for sample, *values in zip(reading.samples, target, prediction, errors.tolist()):
+    for sample, *values in zip(pool.samples, target, prediction, errors.tolist()):
         sample.target, sample.prediction, sample.error = values
-    if reading.job == "classification" and target.shape[1] == 1:
-        for sample, confidence in zip(reading.samples, _confidences(task).tolist()):
+    if pool.job == "classification" and target.shape[1] == 1:
+        for sample, confidence in zip(pool.samples, _confidences(task).tolist()):
             sample.confidence = confidence if math.isfinite(confidence) else None
             sample.error *= sample.confidence or 1.0
 
 
-def _job(reading: Reading, task: Task, target: np.ndarray, hints: Hints) -> Job:
-    first = reading.samples[0].input
-    is_map = reading.form.kind == "image" and (target.ndim > 2 or target[0].size == math.prod(first.shape[:2]))
+def _job(pool: SamplePool, task: Task, target: np.ndarray, hints: Hints) -> Job:
+    first = pool.samples[0].input
+    is_map = pool.form.kind == "image" and (target.ndim > 2 or target[0].size == math.prod(first.shape[:2]))
     if hints.task in ("classification", "tokens"):
         return hints.task
     if target[0].size == 1:
@@ -185,14 +190,14 @@ def _job(reading: Reading, task: Task, target: np.ndarray, hints: Hints) -> Job:
     return "classification" if task.kind == "binary" else "tokens"
 
 
-def _masks(labels: np.ndarray, reading: Reading, task: Task) -> np.ndarray:
+def _masks(labels: np.ndarray, pool: SamplePool, task: Task) -> np.ndarray:
     """As [n, height, width]. Of several binary masks, a pixel takes the number of the first that covers it."""
     if labels.ndim == 2:
-        return labels.reshape(len(labels), *reading.samples[0].input.shape[:2])
-    if task.kind == "binary" and labels.ndim > 3:
+        return labels.reshape(len(labels), *pool.samples[0].input.shape[:2])
+    if task.kind == "binary" and labels.ndim >= IMAGE_AXES:
         axis = -1 if labels.shape[-1] < labels.shape[1] else 1
         labels = (labels.argmax(axis) + 1) * labels.max(axis)
-    return labels[:, labels.shape[1] // 2] if labels.ndim > 3 else labels
+    return labels[:, labels.shape[1] // 2] if labels.ndim >= IMAGE_AXES else labels
 
 
 def _confidences(task: Task) -> Tensor:
@@ -201,5 +206,5 @@ def _confidences(task: Task) -> Tensor:
     if task.kind == "binary":
         chance = (scores if task.loss == "binary_cross_entropy" else scores.sigmoid()).flatten()
         return torch.maximum(chance, 1 - chance)
-    normalised = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.01).all())
+    normalised = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < SUM_ERROR).all())
     return (scores if normalised else scores.softmax(1)).amax(1).flatten()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_hacks.analysis.samples.samples import IGNORED, Reading
+from lightning_hacks.analysis.samples.samples import IGNORED, SamplePool
 from lightning_hacks.render.chart import number, series
 from lightning_hacks.render.media import extent
 
@@ -14,19 +14,19 @@ DOTS = 600
 LABELS = 2**16  # of one sample; a large mask is thinned to this
 
 
-def summarise(reading: Reading, name: Callable[[int], str], among: str) -> list[dict[str, Any]]:
-    if reading.job == "reconstruction" or (reading.job == "tokens" and reading.classes > CLASSES):
+def summarise(pool: SamplePool, name: Callable[[int], str], among: str) -> list[dict[str, Any]]:
+    if pool.job == "reconstruction" or (pool.job == "tokens" and pool.classes > CLASSES):
         return []
-    stride = max(1, reading.samples[0].target.size // LABELS) | 1
-    target = np.concatenate([each.target.ravel()[::stride] for each in reading.samples])
-    prediction = np.concatenate([each.prediction.ravel()[::stride] for each in reading.samples])
-    if reading.job == "regression":
+    stride = max(1, pool.samples[0].target.size // LABELS) | 1
+    target = np.concatenate([each.target.ravel()[::stride] for each in pool.samples])
+    prediction = np.concatenate([each.prediction.ravel()[::stride] for each in pool.samples])
+    if pool.job == "regression":
         return [_fit(target, prediction, among)]
     if not (counted := target != IGNORED).any():
         return []
-    unit = {"segmentation": "pixels", "tokens": "positions"}.get(reading.job, "labels")
-    if reading.job == "classification" and len(target) > len(reading.samples):
-        name = ("absent", "present").__getitem__ if reading.classes == 2 else name
+    unit = {"segmentation": "pixels", "tokens": "positions"}.get(pool.job, "labels")
+    if pool.job == "classification" and len(target) > len(pool.samples):
+        name = ("absent", "present").__getitem__ if pool.classes == 2 else name
     note = f"{np.mean(target[counted] == prediction[counted]):.1%} of {unit} are right, among {among}."
     return [confusion(target[counted], prediction[counted], name, note)]
 

@@ -1,43 +1,86 @@
-"""The base of the callbacks that score the model on data of their own."""
+"""The base of the callbacks that score the model on data of their own, as often as a budget allows."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from lightning_hacks.analysis.scoring.budget import FEWEST, Budget, check_budget
 from lightning_hacks.analysis.scoring.evaluator import Evaluator
 from lightning_hacks.analysis.scoring.sources import DEFAULT_BATCH, Source
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.run import Run
 
+REHEARSAL_COST = 3  # training steps charged for each rehearsed batch, whatever its size; a tiny model's costs about two
+FEWEST = 500  # examples of each set in an evaluation during the fit; an error rate is then within 4.5 points
+
+
+@dataclass
+class Budget:
+    """Work is counted in training batches, not timed, so that runs repeat and ranks agree.
+
+    Evaluating an example counts as training on it, as when loading dominates.
+    """
+
+    share: float
+    spent: float = 0
+    most: int | None = None
+    """The examples of each set in an evaluation. The first settles it, so that later ones see the same sample."""
+
+    def take(self, steps: int, step_size: int, sources: Iterable[Source], batch_size: int, ranks: int) -> int | None:
+        """The size of the evaluation that `steps` training batches have paid for, if they have."""
+        sizes = [source.size for source in sources]
+
+        def cost(most: int) -> float:
+            batches = sum(math.ceil(min(most, size) / batch_size / ranks) for size in sizes)
+            return batches * (REHEARSAL_COST + batch_size / step_size)
+
+        left, most = self.share * steps - self.spent, self.most or FEWEST
+        if cost(most) > left:
+            return None
+        while not self.most and most < max(sizes) and cost(2 * most) <= left:
+            most *= 2
+        self.most, self.spent = most, self.spent + cost(most)
+        return most
+
 
 class Evaluating(Observer):
-    """Offers a `look` after each validation or, in a fit that has none, after each window."""
+    """Calls `evaluate` after each validation or, in a fit that has none, after each window."""
 
     def __init__(self, evaluator: Evaluator, budget: float, dirpath: str | os.PathLike[str] | None) -> None:
-        self.evaluator, self.budget = evaluator, check_budget(budget)
+        if not (isinstance(budget, int | float) and 0 <= budget <= 1):
+            raise ValueError(f"budget is a share of the fit's work, from 0 to 1, not {budget!r}.")
+        self.evaluator, self.budget = evaluator, budget
         super().__init__(dirpath)
 
     def reset(self) -> None:
         self.evaluator.steps = ()
-        self._looks = 0
-        self._account = Budget(self.budget)
+        self._evaluations = 0
+        self._allowance = Budget(self.budget)
 
-    def look(self, run: Run) -> None:
-        """A moment during the fit at which all ranks can evaluate."""
+    def state_dict(self) -> dict[str, Any]:
+        """Each evaluation is allowed fewer false alarms than the one before, so a resumed fit counts on."""
+        return {"looks": self._evaluations}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._evaluations = state_dict["looks"]
+
+    def evaluate(self, run: Run) -> None:
+        """Score the model during the fit, if the budget allows. All ranks call this together."""
 
     def close_window(self, run: Run) -> None:
         if not run.trainer.enable_validation and not run.alone:
-            self.look(run)
+            self.evaluate(run)
 
     def after_eval(self, run: Run) -> None:
         if run.trainer.state.fn == "fit":
-            self.look(run)
+            self.evaluate(run)
 
     def _affordable(self, run: Run, sources: Mapping[str, Source]) -> int | None:
         """The examples of each set that the budget has room for now, if any. Rank 0 decides."""
         step_size = getattr(run.trainer.train_dataloader, "batch_size", None) or DEFAULT_BATCH
-        batch_size = self.evaluator.batch_size(sources.values(), self._account.most or FEWEST)
-        most = self._account.take(run.batches, step_size, sources.values(), batch_size, run.trainer.world_size)
+        batch_size = self.evaluator.batch_size(sources.values(), self._allowance.most or FEWEST)
+        most = self._allowance.take(run.batches, step_size, sources.values(), batch_size, run.trainer.world_size)
         most = run.gather(most)[0]
-        self._looks += most is not None
+        self._evaluations += most is not None
         return most

@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,8 @@ import torch
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 
-from lightning_hacks.analysis.scoring import features, metrics
-from lightning_hacks.analysis.scoring.outcomes import (
-    Outcome,
-    Reading,
-    classifies,
-    from_pair,
-    from_recording,
-    read,
-    sliced,
-)
+from lightning_hacks.analysis.scoring import features, metrics, outcomes
+from lightning_hacks.analysis.scoring.outcomes import BatchScore, Outcome, classifies
 from lightning_hacks.analysis.scoring.score import Score
 from lightning_hacks.analysis.scoring.sources import Source
 from lightning_hacks.core.findings import Skip, UsageError
@@ -67,7 +58,11 @@ class Evaluator:
         """The module's steps to try, in order. Empty until `calibrate` has succeeded."""
         self.classifies = self.by_example = False
         self.guessing: float | None = None
-        """The level of a classifier that answers uniformly at random."""
+        """The level of a classifier that guesses uniformly at random."""
+
+    @property
+    def measures_loss(self) -> bool:
+        return self.metric is None and not self.classifies
 
     @property
     def scale(self) -> Scale:
@@ -90,10 +85,10 @@ class Evaluator:
                 steps, outcome = self._choose_steps(rehearsal, batches)
             self.classifies, size = outcome.classifies, sources[0].batch_size
             count = _count(batches[0], sources[0].plan(size, size)[0])
-            reading = read(outcome, 0, count, errors=self.classifies)
-            self.by_example = self.metric is None and len(reading.parts) == count
+            first = outcomes.score_batch(outcome, 0, count, errors=self.classifies)
+            self.by_example = self.metric is None and len(first.parts) == count
             with _blaming(bool(self.slices), "slices"):
-                sliced(reading, self.slices, batches[0])
+                outcomes.sliced(first, self.slices, batches[0])
             if self.metric is not None:
                 with _blaming(True, f"metric {self.scale.name}, given the model's predictions and targets,"):
                     trial = metrics.fresh(self.metric, module.device)
@@ -126,8 +121,8 @@ class Evaluator:
 
     def _outcome(self, rehearsal: Rehearsal, batch: Any, step: Stage) -> Outcome:
         if self.predict is None:
-            return from_recording(rehearsal.step(batch, step, self._is_enough))
-        return from_pair(rehearsal.call(self.predict, map_tensors(batch, lambda _, x: x.clone())))
+            return outcomes.from_recording(rehearsal.step(batch, step, self._is_enough))
+        return outcomes.from_pair(rehearsal.call(self.predict, map_tensors(batch, lambda _, x: x.clone())))
 
     def _is_enough(self, recording: Recording) -> bool:
         """Whether the step has shown what is scored. Where that is its loss, it runs until that is known."""
@@ -138,16 +133,16 @@ class Evaluator:
         """The batch on the device, and its outcome. Some only get their labels from training's transfer hook."""
         reasons = []
         for stage in _STEPS[:2]:
-            arrived = _arrived(rehearsal, batch, source, stage)
+            moved = _on_device(rehearsal, batch, source, stage)
             for step in self.steps or _STEPS:
                 try:
-                    outcome = self._outcome(rehearsal, arrived, step)
+                    outcome = self._outcome(rehearsal, moved, step)
                 except Skip as skip:
                     reasons.append(str(skip))
                     continue
                 wanted = outcome.loss if self.metric is None else outcome.pair
                 if not self.steps or (outcome.classifies if self.classifies else wanted is not None):
-                    return arrived, outcome
+                    return moved, outcome
         raise Skip(reasons[0] if reasons else "a batch gave no predictions and targets, or no loss")
 
     def batch_size(self, sources: Iterable[Source], most: int) -> int:
@@ -173,48 +168,44 @@ class Evaluator:
         replica, numbers, padding = _share(run, source, len(plan))
         span = 1 if source.indices is None else max(1, len(plan) // BLOCKS)  # a stream may end before its plan
         meter = None if self.metric is None else metrics.Meter(self.metric, run.module.device, span)
-        readings = []
+        scored = []
         with source.batches([plan[number] for number in (*numbers, *[0] * padding)]) as batches:
             for position, batch in enumerate(batches):
                 number = numbers[position] if position < len(numbers) else 0
-                featured = (
-                    detail and number * (len(plan[0]) if isinstance(plan[0], list) else source.batch_size) < FEATURED
-                )
-                batch, outcome, found = self._run(rehearsal, batch, source, number, featured)
+                before = number * (len(plan[0]) if isinstance(plan[0], list) else source.batch_size)
+                with rehearsal.running(seed=number), ExitStack() as stack:
+                    featured = detail and before < FEATURED
+                    found = stack.enter_context(features.last_input(rehearsal.module)) if featured else []
+                    batch, outcome = self._first_usable(rehearsal, batch, source)
                 if position < len(numbers):
-                    readings.append(self._read(batch, outcome, found, number, plan[number]))
+                    scored.append(self._score_batch(batch, outcome, found, number, plan[number]))
                     if meter is not None and outcome.pair:
-                        meter.update(outcome.pair, readings[-1].count)
-        by_replica = dict(run.gather((replica, (readings, meter and meter.state())))).values()
-        readings = sorted((each for own, _ in by_replica for each in own), key=lambda reading: reading.number)
-        if not readings:
+                        meter.update(outcome.pair, scored[-1].count)
+        by_replica = dict(run.gather((replica, (scored, meter and meter.state())))).values()
+        scored = sorted((each for own, _ in by_replica for each in own), key=lambda each: each.number)
+        if not scored:
             raise Skip("one of the sets is empty")
-        if not all(reading.finite for reading in readings):
+        if not all(each.finite for each in scored):
             raise Skip("the model's outputs are not finite")
-        size, parts = sum(each.count for each in readings), np.concatenate([each.parts for each in readings])
+        size, parts = sum(each.count for each in scored), np.concatenate([each.parts for each in scored])
         if meter is not None:
             level, parts = meter.merged([state for _, state in by_replica], size)
         else:
             level = Level.ratio(parts[:, 0], parts[:, 1], size, share=self.classifies)
         if not math.isfinite(level.value):
             raise Skip(f"the {self.scale.name} is not finite")
-        return _detailed(Score(level, parts), readings)
+        return _detailed(Score(level, parts), scored)
 
-    def _run(self, rehearsal: Rehearsal, batch: Any, source: Source, seed: int, featured: bool) -> tuple[Any, ...]:
-        """The batch on the device, what the model made of it, and its features if they are wanted."""
-        with rehearsal.running(seed=seed), ExitStack() as stack:
-            found = stack.enter_context(features.last_input(rehearsal.module)) if featured else []
-            return *self._first_usable(rehearsal, batch, source), found
-
-    def _read(self, batch: Any, outcome: Outcome, found: Any, number: int, planned: Any) -> Reading:
+    def _score_batch(self, batch: Any, outcome: Outcome, found: Any, number: int, planned: Any) -> BatchScore:
         count = _count(batch, planned)
-        reading, rows = read(outcome, number, count, errors=self.classifies), features.pooled(found, count)
-        answers, indices = reading.examples or [{}] * count, planned if isinstance(planned, list) else [None] * count
-        examples = [] if rows is None else [{"index": index} | answer for index, answer in zip(indices, answers)]
-        return replace(reading, slices=sliced(reading, self.slices, batch), features=rows, examples=examples)
+        score = outcomes.score_batch(outcome, number, count, errors=self.classifies)
+        score.features, score.slices = features.pooled(found, count), outcomes.sliced(score, self.slices, batch)
+        indices = [] if score.features is None else planned if isinstance(planned, list) else [None] * count
+        score.examples = [{"index": index} | each for index, each in zip(indices, score.examples or [{}] * count)]
+        return score
 
 
-def _arrived(rehearsal: Rehearsal, batch: Any, source: Source, stage: Stage) -> Any:
+def _on_device(rehearsal: Rehearsal, batch: Any, source: Source, stage: Stage) -> Any:
     """A copy, since transfer hooks may change the batch and it may be tried twice."""
     if source.transferred:
         return map_tensors(batch, lambda _, each: each.to(rehearsal.device, copy=True))
@@ -237,22 +228,22 @@ def _share(run: Run, source: Source, batches: int) -> tuple[int, range, int]:
     return replica, numbers, max(run.gather(len(numbers))) - len(numbers) if sharded else 0
 
 
-def _detailed(score: Score, readings: list[Reading]) -> Score:
+def _detailed(score: Score, scored: list[BatchScore]) -> Score:
     slices = defaultdict(list)
-    for reading in readings:
-        for name, parts in reading.slices.items():
+    for each in scored:
+        for name, parts in each.slices.items():
             slices[name].append(parts)
-    if all(len(each.parts) == each.count for each in readings):
+    if all(len(each.parts) == each.count for each in scored):
         score.slices = {name: np.concatenate(parts) for name, parts in slices.items()}
-    if tables := [each.classes for each in readings if each.classes is not None]:
+    if tables := [each.classes for each in scored if each.classes is not None]:
         table = np.concatenate(tables)
         table = table[np.argsort(table[:, 0], kind="stable")]
         present, starts = np.unique(table[:, 0], return_index=True)
         score.classes = {f"class {int(name)}": rows for name, rows in zip(present, np.split(table[:, 1:], starts[1:]))}
-    rows = [each.features for each in readings if each.features is not None]
+    rows = [each.features for each in scored if each.features is not None]
     if len({each.shape[1] for each in rows}) == 1:
         score.features = np.concatenate(rows)
-        score.examples = [example for each in readings for example in each.examples]
+        score.examples = [example for each in scored for example in each.examples]
     return score
 
 

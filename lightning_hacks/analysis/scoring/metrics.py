@@ -94,7 +94,7 @@ def _reduced(values: list[Any], reduction: Any, device: torch.device) -> Any:
 
 
 def of_guessing(metric: Metric, outcome: Outcome) -> float | None:
-    """The metric of uniformly random answers to a classifier's batch."""
+    """The metric of uniformly random predictions for a classifier's batch."""
     if not (outcome.classifies and outcome.task and outcome.pair):
         return None
     preds, target = outcome.pair

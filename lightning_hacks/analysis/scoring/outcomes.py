@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_hacks.watch.recording import Recording
-from lightning_hacks.watch.tape import Value
-from lightning_hacks.watch.task import Task, find_task
+from lightning_hacks.watch.task import Task, find_task, task_of_pair
 
 MOST_CLASSES = 1000  # with several labels an example, more classes than this are a vocabulary, and are not listed
+ROUNDING = 1e-3  # relative; about that of float16, by which a summed term may exceed the loss that holds it
 
 
 @dataclass
@@ -28,8 +28,8 @@ class Outcome:
 
 
 @dataclass
-class Reading:
-    """`parts` has a row of (total, weight) for each example, or a single one for the batch."""
+class BatchScore:
+    """The errors or loss of a batch. `parts` has a row of (total, weight) for each example, or one for them all."""
 
     number: int
     count: int
@@ -45,7 +45,7 @@ class Reading:
 def from_recording(recording: Recording) -> Outcome:
     loss = _step_loss(recording)
     sums = [call.value.item() for call in recording.losses if call.value and call.options.get("reduction") == "sum"]
-    summed = loss is not None and any(0 < total <= loss * (1 + 1e-3) for total in sums)
+    summed = loss is not None and any(0 < total <= loss * (1 + ROUNDING) for total in sums)
     if (task := find_task(recording)) is None:
         return Outcome(None, False, None, loss, summed)
     return Outcome(task, classifies(task, recording), _pair(task) if task.sources else None, loss, summed)
@@ -90,44 +90,14 @@ def from_pair(pair: Any) -> Outcome:
     preds, target = pair
     if not (isinstance(preds, Tensor) and isinstance(target, Tensor)):
         return Outcome(None, False, (preds, target))
-    task = _task_of(preds.detach(), target)
+    task = task_of_pair(preds.detach(), target)
     if task is None or task.kind == "multiclass":
         return Outcome(task, task is not None, (preds, target))
     loss = F.mse_loss(task.prediction.float(), task.target.float()).item()
     return Outcome(task, task.kind == "binary", (preds, target), loss)
 
 
-def _task_of(preds: Tensor, target: Tensor) -> Task | None:
-    none: frozenset[str] = frozenset()
-    if preds.numel() != target.numel():
-        for scores in (preds, preds.movedim(-1, 1)) if preds.ndim > 1 and not target.is_floating_point() else ():
-            if scores[:, 0].shape == target.shape:
-                return Task("multiclass", Value.of(scores), target, none, None)
-        return None
-    preds = preds.reshape(target.shape)
-    if not preds.is_floating_point():
-        return _Decided("multiclass", Value.of(preds.long()), target.long(), none, None)
-    if not ((target == 0) | (target == 1)).all():
-        return Task("regression", Value.of(preds.float()), target.float(), none, "mse_loss", whole=True)
-    probabilities = bool(((preds >= 0) & (preds <= 1)).all())
-    return Task("binary", Value.of(preds), target, none, "binary_cross_entropy" if probabilities else None)
-
-
-class _Decided(Task):
-    """Predictions that are class indices already."""
-
-    @property
-    def classes(self) -> int:
-        return max(2, int(self.target.max()) + 1, int(self.prediction.max()) + 1)
-
-    def arrange(self, output: Tensor) -> Tensor:
-        return output
-
-    def decided(self, prediction: Tensor) -> Tensor:
-        return prediction
-
-
-def read(outcome: Outcome, number: int, count: int, *, errors: bool) -> Reading:
+def score_batch(outcome: Outcome, number: int, count: int, *, errors: bool) -> BatchScore:
     """The batch's `errors`, or else its loss."""
     task = outcome.task
     if errors and task is not None:
@@ -138,40 +108,40 @@ def read(outcome: Outcome, number: int, count: int, *, errors: bool) -> Reading:
     elif outcome.loss is not None:
         parts = np.array([[outcome.loss * (1 if outcome.summed else count), count]])
     else:
-        return Reading(number, count, np.empty((0, 2)))
-    return Reading(number, count, parts, bool(np.isfinite(parts).all()))
+        return BatchScore(number, count, np.empty((0, 2)))
+    return BatchScore(number, count, parts, bool(np.isfinite(parts).all()))
 
 
-def _errors(task: Task, number: int, count: int) -> Reading:
+def _errors(task: Task, number: int, count: int) -> BatchScore:
     labels, predicted, counted = (each.cpu().numpy() for each in (task.labels(), task.predicted(), task.counted()))
     wrong = (labels != predicted) & counted
     parts = _by_row(wrong, counted, count if len(labels) == count else 1)
-    reading = Reading(number, count, parts, not task.prediction.isnan().any())
+    score = BatchScore(number, count, parts, not task.prediction.isnan().any())
     if labels.size == count:
-        reading.classes = np.column_stack([labels[counted], wrong[counted], counted[counted]])
-        reading.examples = [{"label": int(a), "predicted": int(b)} for a, b in zip(labels.flat, predicted.flat)]
+        score.classes = np.column_stack([labels[counted], wrong[counted], counted[counted]])
+        score.examples = [{"label": int(a), "predicted": int(b)} for a, b in zip(labels.flat, predicted.flat)]
     elif (task.classes or 0) <= MOST_CLASSES:
         present, which, totals = np.unique(labels[counted], return_inverse=True, return_counts=True)
-        reading.classes = np.column_stack([present, np.bincount(which, wrong[counted]), totals])
-    return reading
+        score.classes = np.column_stack([present, np.bincount(which, wrong[counted]), totals])
+    return score
 
 
 def _by_row(values: np.ndarray, weights: np.ndarray, rows: int) -> np.ndarray:
     return np.column_stack([each.reshape(rows, -1).sum(1, dtype=float) for each in (values, weights)])
 
 
-def sliced(reading: Reading, slices: Mapping[str, Callable[[Any], Any]], batch: Any) -> dict[str, np.ndarray]:
-    """The reading's parts for each slice. A function that gives other values than True and False makes one of each."""
+def sliced(score: BatchScore, slices: Mapping[str, Callable[[Any], Any]], batch: Any) -> dict[str, np.ndarray]:
+    """The score's parts for each slice. A function that gives other values than True and False makes one of each."""
     found = {}
     for name, function in slices.items():
         values = function(batch)
         values = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
-        if values.shape != (reading.count,):
-            raise ValueError(f"slice {name!r} gave shape {values.shape} for a batch of {reading.count} examples")
-        if len(reading.parts) != reading.count:
+        if values.shape != (score.count,):
+            raise ValueError(f"slice {name!r} gave shape {values.shape} for a batch of {score.count} examples")
+        if len(score.parts) != score.count:
             continue
         if values.dtype == bool:
-            found[name] = reading.parts[values]
+            found[name] = score.parts[values]
         else:
-            found |= {f"{name}={value}": reading.parts[values == value] for value in np.unique(values)}
+            found |= {f"{name}={value}": score.parts[values == value] for value in np.unique(values)}
     return found

@@ -7,12 +7,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_hacks.analysis.scoring.evaluator import MOST
-from lightning_hacks.analysis.scoring.sources import Kept, Source, as_loader, check_data, is_indexed
+from lightning_hacks.analysis.scoring.sources import FirstBatches, Source, as_loader, check_data, is_indexed
 from lightning_hacks.core.findings import UsageError
 from lightning_hacks.engine.run import Run
 from lightning_hacks.watch import compat
 from lightning_hacks.watch.guard import forked_rng
 
+KEPT_BYTES = 2**28  # of host memory for one stream: 400 images of 224x224 in float32
 _LOOPS = {"dev": "val", "train": "train", "test": "test"}
 
 
@@ -24,7 +25,7 @@ class Sets:
         self.most = {"dev": MOST, "train": train_size, "train_dev": MOST, "test": MOST}
         """Dev comes first, because its batch size is known to suit evaluation."""
         self.found: dict[str, Source] = {}
-        self.kept: dict[str, Kept] = {}
+        self.kept: dict[str, FirstBatches] = {}
 
     def __reduce__(self) -> Any:
         """The Trainer's loaders need not pickle."""
@@ -73,7 +74,7 @@ class Sets:
         if run.batch_idx == 0:
             self.kept.pop("test", None)
             if not is_indexed(first_loader(run.trainer.test_dataloaders)):
-                self.kept["test"] = Kept(MOST)
+                self.kept["test"] = FirstBatches(MOST, KEPT_BYTES)
         self.keep("test", run)
 
     def _own(self, run: Run) -> dict[str, Any]:
@@ -84,7 +85,7 @@ class Sets:
         """One of the Trainer's loaders, as far as its `limit_*_batches` lets it go."""
         limit = getattr(run.trainer, f"limit_{_LOOPS[name]}_batches")
         if not is_indexed(loader):
-            self.kept.setdefault(name, Kept(self.most[name]))
+            self.kept.setdefault(name, FirstBatches(self.most[name], KEPT_BYTES))
         elif limit:
             limit *= run.trainer.world_size if isinstance(limit, int) else 1
             self.found[name] = Source.of(loader, self.most[name], run.gather, limit)

@@ -16,13 +16,12 @@ from torch.utils import data
 
 from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch import compat
-from lightning_hacks.watch.arrays import byte_size, host_copy
 from lightning_hacks.watch.guard import Guard, forked_rng
 from lightning_hacks.watch.nests import map_tensors, tensors
 from lightning_hacks.watch.rehearse.stand_ins import ModuleCopier
+from lightning_hacks.watch.stored import HostBatches
 
 DEFAULT_BATCH = 32  # for a data set with no loader to imitate
-KEPT_BYTES = 2**28  # of host memory for one stream: 400 images of 224x224 in float32
 _WHOLE_SET = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 _CPU = torch.device("cpu")
 
@@ -101,7 +100,8 @@ class Source:
         options: dict[str, Any] = {"worker_init_fn": loader.worker_init_fn}
         if workers := min(loader.num_workers, len(plan)):
             options |= {"num_workers": workers, "multiprocessing_context": loader.multiprocessing_context}
-        with _reading(loader, seed) as (dataset, options["collate_fn"]):
+        with forked_rng(_CPU, seed):  # and on copies, since reading an example may change the data set
+            dataset, options["collate_fn"] = ModuleCopier().copy((loader.dataset, loader.collate_fn))
             if self.indices is None:
                 fresh = data.DataLoader(dataset, loader.batch_size, **options)
             elif loader.batch_sampler is None:
@@ -135,33 +135,23 @@ class Source:
         return any(not a.is_sparse and not torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
 
 
-class Kept:
-    """The first batches of a loader that only Lightning may read, such as a stream, copied as they go by."""
+class FirstBatches(HostBatches):
+    """The first `most` examples of a loader that only Lightning may read, such as a stream, copied as they go by."""
 
-    def __init__(self, most: int) -> None:
-        self.batches: list[Any] = []
-        self.most, self.size, self.bytes, self.full = most, 0, 0, False
+    size, full = 0, False
 
     def add(self, batch: Any, batch_idx: int) -> None:
         self.full |= batch is None or (batch_idx == 0 and bool(self.batches))  # a second pass would bring repeats
         if not self.full:
             with warnings.catch_warnings(action="ignore"):
-                self.batches.append(host_copy(batch))
+                self._append(batch)
                 self.size += extract_batch_size(batch)
-            self.bytes += byte_size(tensors(batch).values())
-            self.full = self.size >= self.most or self.bytes >= KEPT_BYTES
+            self.full = self.size >= self.most or self.room <= 0
 
     def source(self) -> Source:
         loader: Any = data.DataLoader(self.batches, None, collate_fn=copy.copy)  # type: ignore[arg-type]
         batch_size = math.ceil(self.size / len(self.batches))
         return Source(loader, None, batch_size * len(self.batches), batch_size, transferred=True)
-
-
-@contextmanager
-def _reading(loader: data.DataLoader, seed: int = 0) -> Iterator[tuple[Any, Any]]:
-    """A copy of the loader's data set and of its `collate_fn`, since reading an example may change them."""
-    with forked_rng(_CPU, seed):
-        yield ModuleCopier().copy((loader.dataset, loader.collate_fn))
 
 
 def _guarded(batches: Iterator[Any]) -> Iterator[Any]:

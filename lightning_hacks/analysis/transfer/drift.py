@@ -1,13 +1,14 @@
 """How far the weights have moved, from a small fixed sample of each tensor."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_hacks.analysis.transfer.rules import Snapshot
 from lightning_hacks.watch import shards
 from lightning_hacks.watch.arrays import on_one_device
 from lightning_hacks.watch.compat import local
@@ -47,38 +48,13 @@ def drift(
     return {name: float(np.sqrt(change / (first or last or 1))) for name, (change, first, last) in squares.items()}
 
 
-def frozen(module: nn.Module, optimizers: Iterable[Any]) -> tuple[set[str], set[str]]:
-    """The names of the frozen weights, and of those among them whose old gradient was zeroed and not removed."""
+def snapshot(module: nn.Module, values: Mapping[str, Tensor], optimizers: Iterable[Any]) -> Snapshot:
     optimized = held(*optimizers)
     weights = dict(module.named_parameters())
     if not any(id(each) in optimized for each in weights.values()):  # the optimizers work on shards or master copies
         optimized = set(map(id, weights.values()))
-    names = {name for name, each in weights.items() if not each.requires_grad or id(each) not in optimized}
-    stale = {name: weights[name].grad for name in names if id(weights[name]) in optimized}
-    return names, {name for name, grad in stale.items() if grad is not None and not local(grad).to_dense().any()}
-
-
-def moved(before: Mapping[str, Tensor], now: Mapping[str, Tensor], names: Iterable[str], share: float) -> set[str]:
-    pairs = {name: (before[name].numpy(), now[name].numpy()) for name in names if name in before and name in now}
-    return {
-        name
-        for name, (first, last) in pairs.items()
-        if first.shape == last.shape and np.abs(last - first).max() > share * np.abs(first).max()
-    }
-
-
-def statistics_within(still: set[str], names: Iterable[str]) -> set[str]:
-    """The running statistics in layers whose weights are all `still`. A layer with none goes by the block above."""
-    names, verdicts = list(names), dict[str, bool]()
-    for name in names:
-        for block in () if name.endswith(STATISTICS) else _blocks(name):
-            verdicts[block] = verdicts.get(block, True) and name in still
-    statistics = [name for name in names if name.endswith(STATISTICS)]
-    return {name for name in statistics if next((verdicts[b] for b in _blocks(name) if b in verdicts), False)}
-
-
-def _blocks(name: str) -> Iterator[str]:
-    """The modules that hold a tensor, innermost first."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield name
+    frozen = {name for name, each in weights.items() if not each.requires_grad or id(each) not in optimized}
+    grads = {name: weights[name].grad for name in frozen if id(weights[name]) in optimized}
+    stale = {name for name, grad in grads.items() if grad is not None and not local(grad).to_dense().any()}
+    statistics = {name for name in values if name.endswith(STATISTICS)}
+    return Snapshot({name: each.numpy() for name, each in values.items()}, statistics, frozen, stale)

@@ -1,17 +1,18 @@
 """What fine-tuning does to the old task, and to the parts that were meant to stay as they were."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from lightning_hacks.analysis.scoring.score import Score
-from lightning_hacks.core.findings import Rule, Verdict
+from lightning_hacks.core.findings import Rule, Skip, Verdict
 from lightning_hacks.core.intervals import Scale, difference
 from lightning_hacks.core.wording import listed
 
-# Forgetting that is not there is called in at most 5% of runs: half of that at the end, half over the earlier looks.
+# Forgetting that is not there is called in at most 5% of runs: half at the end, half in the earlier evaluations.
 TAIL = 0.025
 POINTS = 0.01  # the default tolerance for a rate: one point
 SHARE = 0.05  # and for any other metric: this share of where it started
@@ -35,6 +36,22 @@ FROZEN_DRIFT = Rule(
 )
 
 
+@dataclass
+class Snapshot:
+    """Samples of a model's tensors at one time, by name."""
+
+    values: dict[str, np.ndarray] = field(default_factory=dict)
+    statistics: set[str] = field(default_factory=set)
+    frozen: set[str] = field(default_factory=set)
+    stale: set[str] = field(default_factory=set)
+    """The frozen weights that an optimizer holds, and whose old gradient was zeroed and not removed."""
+
+
+def require_skill(before: Score, scale: Scale, guessing: float | None) -> None:
+    if guessing is not None and any(scale.sign * (end - guessing) >= 0 for end in before.level.interval()):
+        raise Skip("the model starts no better than guessing on the old task; if it has its own head, pass predict")
+
+
 def forgetting(before: Score, now: Score, scale: Scale, tolerance: float | None, tail: float) -> list[Verdict]:
     start, end = before.level.value, now.level.value
     fall = scale.sign * (end - start)
@@ -43,9 +60,8 @@ def forgetting(before: Score, now: Score, scale: Scale, tolerance: float | None,
     if fall <= tolerance:
         return [FORGETTING.resolved(), FORGETTING.passed()]
     if not _is_worse(before, now, scale.sign, tail):
-        return [
-            FORGETTING.skipped(f"a fall of {scale.show_gap(fall)} is within noise; the old task needs more examples")
-        ]
+        reason = f"a fall of {scale.show_gap(fall)} is within noise; the old task needs more examples"
+        return [FORGETTING.skipped(reason)]
     message = (
         f"The {scale.name} on the old task went from {scale.show(start)} to {scale.show(end)}, "
         f"on the same {now.level.size:,} examples."
@@ -65,18 +81,48 @@ def _is_worse(before: Score, now: Score, sign: int, tail: float) -> bool:
     return bool(changes.sum() - correction > -ndtri(tail) * np.linalg.norm(changes))
 
 
-def frozen_drift(statistics: Sequence[str], weights: Sequence[str]) -> list[Verdict]:
-    """Given the frozen layers whose running statistics moved, and those whose weights an optimizer moved."""
+def frozen_drift(before: Snapshot, now: Snapshot, layer_of: Callable[[str], str]) -> list[Verdict]:
+    """A weight that moves with no optimizer behind it is moved on purpose, as a momentum teacher's is."""
+    if not (frozen := before.frozen & now.frozen):
+        return [FROZEN_DRIFT.skipped("no layer is frozen")]
+    still = frozen.difference(_moved(before, now, frozen, 0))
+    weights, statistics = (
+        list(dict.fromkeys(map(layer_of, _moved(before, now, names, MOVED))))
+        for names in (frozen & now.stale, _statistics_within(still, now))
+    )
     if weights:
         message = (
             f"The weights of {listed(weights)} are frozen, but the optimizer still moves them with an old gradient."
         )
         fix = "Set .grad = None when you freeze a parameter, or call zero_grad(set_to_none=True)."
-        return [FROZEN_DRIFT.finding(message, subject=_parent(weights), fix=fix, layers=list(weights))]
+        return [FROZEN_DRIFT.finding(message, subject=_parent(weights), fix=fix, layers=weights)]
     if statistics:
         message = f"The running statistics of {listed(statistics)} still change, although the weights there are frozen."
-        return [FROZEN_DRIFT.finding(message, subject=_parent(statistics), layers=list(statistics))]
+        return [FROZEN_DRIFT.finding(message, subject=_parent(statistics), layers=statistics)]
     return [FROZEN_DRIFT.passed()]
+
+
+def _moved(before: Snapshot, now: Snapshot, names: set[str], share: float) -> Iterator[str]:
+    for name, last in now.values.items():
+        first = before.values.get(name) if name in names else None
+        if first is not None and first.shape == last.shape and abs(last - first).max() > share * abs(first).max():
+            yield name
+
+
+def _statistics_within(still: set[str], now: Snapshot) -> set[str]:
+    """The running statistics in layers whose weights are all `still`. A layer with none goes by the block above."""
+    is_still: dict[str, bool] = {}
+    for name in now.values.keys() - now.statistics:
+        for block in _blocks(name):
+            is_still[block] = is_still.get(block, True) and name in still
+    return {name for name in now.statistics if next((is_still[b] for b in _blocks(name) if b in is_still), False)}
+
+
+def _blocks(name: str) -> Iterator[str]:
+    """The modules that hold a tensor, innermost first."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
 
 
 def _parent(layers: Sequence[str]) -> str | None:

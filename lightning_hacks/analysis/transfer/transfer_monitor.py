@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_hacks.analysis.scoring.budget import Budget
-from lightning_hacks.analysis.scoring.evaluating import Evaluating
+from lightning_hacks.analysis.scoring.evaluating import Budget, Evaluating
 from lightning_hacks.analysis.scoring.evaluator import Evaluator
 from lightning_hacks.analysis.scoring.score import Score
 from lightning_hacks.analysis.scoring.sets import offered
@@ -18,14 +17,14 @@ from lightning_hacks.analysis.scoring.sources import Source, as_loader, check_da
 from lightning_hacks.analysis.transfer import drift
 from lightning_hacks.analysis.transfer import rules as transfer
 from lightning_hacks.analysis.transfer.rules import FORGETTING, FROZEN_DRIFT
-from lightning_hacks.core.findings import Skip, Verdict
+from lightning_hacks.core.findings import Skip
 from lightning_hacks.core.intervals import Level, spend
 from lightning_hacks.engine.run import Run
 from lightning_hacks.watch import compat
 from lightning_hacks.watch.calls import owner
 from lightning_hacks.watch.weights import groups
 
-DRIFT_EVERY = 128  # batches between readings of the weights, after the first few, however often validation runs
+DRIFT_EVERY = 128  # batches between snapshots of the weights, after the first few, however often validation runs
 
 
 class TransferMonitor(Evaluating):
@@ -37,9 +36,11 @@ class TransferMonitor(Evaluating):
         metric: A torchmetrics metric. By default, the error rate of a classifier and the loss of any other model.
         predict: `predict(module, batch) -> (preds, target)`, as when the old task has a head of its own.
         mode: Whether `metric` is better at its "min" or "max", if it does not say so itself.
-        tolerance: The fall that you accept, in the metric's units. By default, 0.01 for a rate and otherwise 5%.
-        sample_size: The size of the fixed sample of the old task.
-        budget: The share of the fit's work that looks during the fit may add. Its start and end are always scored.
+        tolerance: How much worse the old task's metric may get before forgetting is reported, in the metric's units.
+            By default 0.01 for a metric between 0 and 1, and otherwise 5% of its starting value.
+        sample_size: How many examples of the old task are scored. They are the same each time.
+        budget: The most that evaluation during the fit may add to its time, as a fraction. The weights at
+            the start and at the end are always scored.
         dirpath: The folder for the report.
     """
 
@@ -68,10 +69,9 @@ class TransferMonitor(Evaluating):
         super().reset()
         self._start: dict[str, Tensor] = {}
         self._before: Score | None = None
-        self._last: dict[str, Tensor] = {}
-        self._frozen: set[str] = set()
+        self._last = transfer.Snapshot()
         self._sources: dict[str, Source] = {}
-        self._next_reading = 0
+        self._next_snapshot = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """The data module's loaders need not pickle."""
@@ -80,40 +80,41 @@ class TransferMonitor(Evaluating):
     def state_dict(self) -> dict[str, Any]:
         """A resumed fit is still compared with the start of fine-tuning."""
         before = self._before and {"level": asdict(self._before.level), "parts": torch.tensor(self._before.parts)}
-        return {"looks": self._looks, "start": self._start, "before": before}
+        return super().state_dict() | {"start": self._start, "before": before}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._looks, before = state_dict["looks"], state_dict["before"]
+        super().load_state_dict(state_dict)
+        before = state_dict["before"]
         self._start = {name: each.cpu() for name, each in state_dict["start"].items()}
         self._before = before and Score(Level(**before["level"]), before["parts"].cpu().numpy())
 
     def begin(self, run: Run) -> None:
-        self._account, self._sources, self._frozen = Budget(self.budget, most=self.sample_size), {}, set()
+        self._allowance, self._sources, self._last = Budget(self.budget, most=self.sample_size), {}, transfer.Snapshot()
         with run.attempt(FROZEN_DRIFT):
-            self._read_weights(run, judge=False)
+            self._take_snapshot(run, judge=False)
         with run.attempt(FORGETTING):
-            self._meet_old_task(run)
+            self._prepare_old_task(run)
 
     def close_window(self, run: Run) -> None:
-        if run.batches >= self._next_reading and not run.alone:
+        if run.batches >= self._next_snapshot and not run.alone:
             with run.attempt(FROZEN_DRIFT):
-                self._read_weights(run, judge=True)
+                self._take_snapshot(run, judge=True)
         super().close_window(run)
 
-    def look(self, run: Run) -> None:
+    def evaluate(self, run: Run) -> None:
         if self._sources and self._affordable(run, self._sources):
             with run.attempt(FORGETTING):
-                self._score_old_task(run, spend(transfer.TAIL, self._looks))
+                self._score_old_task(run, spend(transfer.TAIL, self._evaluations))
 
     def finish(self, run: Run) -> None:
         """Restoring or averaging weights moves layers that are frozen by now, so those are not judged here."""
         with run.attempt(FROZEN_DRIFT):
-            self._read_weights(run, judge=False)
+            self._take_snapshot(run, judge=False)
         if self._sources:
             with run.attempt(FORGETTING):
                 self._score_old_task(run, transfer.TAIL)
 
-    def _meet_old_task(self, run: Run) -> None:
+    def _prepare_old_task(self, run: Run) -> None:
         old_task = offered(run, "old_task") if self.old_task is None else self.old_task
         if old_task is None:
             raise Skip("no old_task was given")
@@ -123,9 +124,7 @@ class TransferMonitor(Evaluating):
         if self._before is None:
             self._before = evaluator.scores(run, sources)["old_task"]
             self._publish(run, self._before)
-        scale, interval = evaluator.scale, self._before.level.interval()
-        if evaluator.guessing is not None and any(scale.sign * (end - evaluator.guessing) >= 0 for end in interval):
-            raise Skip("the model starts no better than guessing on the old task; if it has its own head, pass predict")
+        transfer.require_skill(self._before, evaluator.scale, evaluator.guessing)
         self._sources = sources
 
     def _score_old_task(self, run: Run, tail: float) -> None:
@@ -142,31 +141,22 @@ class TransferMonitor(Evaluating):
         self._update_section(run, old_task=old_task)
         run.scalars({"hacks/transfer/old_task": now.level.value})
 
-    def _read_weights(self, run: Run, *, judge: bool) -> None:
-        self._next_reading = run.batches + min(run.batches, DRIFT_EVERY)
+    def _take_snapshot(self, run: Run, *, judge: bool) -> None:
+        self._next_snapshot = run.batches + min(run.batches, DRIFT_EVERY)
         tensors = drift.watched(run.module)
         if any(map(compat.is_flattened, tensors.values())):
             raise Skip("the weights are sharded in a form that cannot be read layer by layer")
-        now, (frozen, pushed) = drift.samples(tensors), drift.frozen(run.module, run.trainer.optimizers)
-        self._start = now | self._start
+        now = drift.samples(tensors)
+        snapshot = drift.snapshot(run.module, now, run.trainer.optimizers)
         if judge:
-            run.report(self._judge_frozen(now, frozen & self._frozen, pushed))
-        self._last, self._frozen = now, frozen
+            run.report(transfer.frozen_drift(self._last, snapshot, owner))
+        self._start, self._last = now | self._start, snapshot
         sizes = {name: each.numel() for name, each in tensors.items()}
         by_layer = drift.drift(self._start, now, sizes, owner)
         self._update_section(run, drift=[{"name": name, "drift": value} for name, value in by_layer.items()])
         group_of = groups([*dict.fromkeys(map(owner, now))])
         by_group = drift.drift(self._start, now, sizes, lambda name: group_of[owner(name)])
         run.scalars({f"hacks/drift/{name}": value for name, value in by_group.items()})
-
-    def _judge_frozen(self, now: dict[str, Tensor], frozen: set[str], pushed: set[str]) -> list[Verdict]:
-        """A weight that moves with no optimizer behind it is moved on purpose, as a momentum teacher's is."""
-        if not frozen:
-            return [FROZEN_DRIFT.skipped("no layer is frozen")]
-        still = frozen - drift.moved(self._last, now, frozen, 0)
-        suspects = (drift.statistics_within(still, now), frozen & pushed)
-        moved = [drift.moved(self._last, now, names, transfer.MOVED) for names in suspects]
-        return transfer.frozen_drift(*([*{owner(name): 0 for name in now if name in each}] for each in moved))
 
     def _update_section(self, run: Run, **news: Any) -> None:
         section = run.record.sections.setdefault("transfer", {"drift": [], "old_task": None})

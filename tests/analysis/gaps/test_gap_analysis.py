@@ -319,7 +319,7 @@ def test_the_last_look_is_at_the_weights_that_are_kept(changer):
     assert found["levels"]["train"] == pytest.approx(error(module, TRAIN))
 
 
-def test_looks_during_the_fit_stay_within_the_budget():
+def test_evaluations_during_the_fit_stay_within_the_budget():
     def examples_scored(budget):
         counts = []
 
@@ -409,7 +409,7 @@ def test_it_pickles_without_the_trainers_loaders():
     fit(
         Classifier(), (DataLoader(TRAIN, 64, collate_fn=lambda rows: torch.utils.data.default_collate(rows)),), callback
     )
-    assert pickle.loads(pickle.dumps(callback)).baselines == callback.baselines
+    assert pickle.loads(pickle.dumps(callback)).human == callback.human
 
 
 @pytest.mark.parametrize(("name", "code"), verdicts.FAULTS.items())

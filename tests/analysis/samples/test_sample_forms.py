@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from lightning_hacks.analysis.samples.forms import Hints, guess_form
-from lightning_hacks.analysis.samples.rules import VarietyWatch
+from lightning_hacks.analysis.samples.rules import CollapseDetector
 from lightning_hacks.core.findings import Check, Finding
 from lightning_hacks.render import media
 from tests.helpers import digits
@@ -71,9 +71,9 @@ def ring(modes, seed):
     return 2 * np.stack([np.cos(angle), np.sin(angle)], 1) + 0.1 * noise(200, 2, seed=seed)
 
 
-def verdicts(real, *looks):
-    watch = VarietyWatch()
-    found = [watch.judge(made, real, 256 << n, last=made is looks[-1])[0] for n, made in enumerate(looks)]
+def verdicts(real, *rounds):
+    detector = CollapseDetector()
+    found = [detector.judge(made, real, 256 << n, last=made is rounds[-1])[0] for n, made in enumerate(rounds)]
     return [each.status if isinstance(each, Check) else "fired" for each in found]
 
 
@@ -101,7 +101,7 @@ def test_noise_that_settles_into_samples_is_no_collapse():
 
 def test_repeated_text_is_a_collapse():
     varied, same = np.array(list("abcdefgh"), object), np.array(list("aaaaaaab"), object)
-    watch = VarietyWatch()
-    assert isinstance(watch.judge(varied, None, 256, last=False)[0], Check)
-    (finding,) = watch.judge(same, None, 512, last=False)
+    detector = CollapseDetector()
+    assert isinstance(detector.judge(varied, None, 256, last=False)[0], Check)
+    (finding,) = detector.judge(same, None, 512, last=False)
     assert isinstance(finding, Finding) and "14% of the variety of those at step 256" in finding.message

@@ -31,7 +31,7 @@ def views_of(trainer):
     return {view["name"]: view for view in record_of(trainer).sections["samples"]["views"]}
 
 
-def look(module, data, logger=None, **options):
+def show(module, data, logger=None, **options):
     """The views after a few steps. Both TensorBoard and the page have to be able to draw them."""
     trainer = fit(module, data, logger or SampleLogger(), **{"limit_train_batches": 3, **options}, logger=board())
     assert record_of(trainer).sections["samples"]["problem"] is None
@@ -66,7 +66,7 @@ def with_loss(net, loss, lr=3e-3):
 
 def test_a_classifier_gets_a_fixed_set_over_time_its_mistakes_and_a_true_confusion_matrix():
     module, (train, val) = Classifier(), loaders()
-    views = look(module, (train, val), limit_train_batches=1.0, max_epochs=3)
+    views = show(module, (train, val), limit_train_batches=1.0, max_epochs=3)
     x, y = val.dataset.tensors
     confidence, predicted = module(x).softmax(1).max(1)
     counts = np.zeros((10, 10), int)
@@ -86,7 +86,7 @@ def test_saliency_points_at_a_shortcut():
     x, y = torch.rand(400, 1, 8, 8), torch.randint(2, (400,))
     x[:, 0, 6, 2] = y
     module = Classifier(nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), lr=0.03)
-    views = look(module, loaders(x, y), limit_train_batches=1.0, max_epochs=4)
+    views = show(module, loaders(x, y), limit_train_batches=1.0, max_epochs=4)
     assert {pixels(cell).sum(-1).argmax() for cell in row(views["predictions"], "saliency")} == {6 * 8 + 2}
 
 
@@ -96,7 +96,7 @@ def test_the_picture_is_what_the_first_layer_gets():
             return self.net(1 - x.permute(0, 3, 1, 2).flip(3).float() / 127.5)
 
     x = torch.randint(256, (1, 6, 9, 3), dtype=torch.uint8).repeat(40, 1, 1, 1)
-    views = look(Model(nn.Sequential(nn.Conv2d(3, 2, (6, 9)), nn.Flatten())), loaders(x, torch.randint(2, (40,))))
+    views = show(Model(nn.Sequential(nn.Conv2d(3, 2, (6, 9)), nn.Flatten())), loaders(x, torch.randint(2, (40,))))
     assert np.array_equal(pixels(row(views["inputs"], "training")[0]), 255 - x[0].flip(1).numpy())
     assert "black is -1 and white is 1" in views["inputs"]["note"]
     assert row(views["predictions"], "saliency")
@@ -105,7 +105,7 @@ def test_the_picture_is_what_the_first_layer_gets():
 def test_a_sorted_validation_set_is_sampled_from_end_to_end():
     x, y = digits()
     val = DataLoader(TensorDataset(x[y.argsort()], y.sort().values), 64)
-    views = look(Classifier(), (loaders()[0], val))
+    views = show(Classifier(), (loaders()[0], val))
     assert {"0", "4", "8"} <= set(texts(row(views["predictions"], "target")))
     assert np.sum(views["confusion"]["counts"]) == 6 * 64
 
@@ -115,7 +115,7 @@ def test_masks_are_overlaid_and_ignored_pixels_are_not_counted():
     y = torch.zeros(40, 10, 12, dtype=torch.long)
     y[:, :4], y[:, -1] = 2, 255
     module = with_loss(nn.Conv2d(3, 3, 1), lambda output, target: F.cross_entropy(output, target, ignore_index=255))
-    views = look(module, loaders(x, y), SampleLogger(class_names=["road", "car", "sky"]))
+    views = show(module, loaders(x, y), SampleLogger(class_names=["road", "car", "sky"]))
     tinted = np.ptp(pixels(row(views["predictions"], "target")[0]), axis=-1) > 0
     assert np.array_equal(tinted, y[0] == 2)
     assert "sky" in [entry["name"] for entry in views["predictions"]["legend"]]
@@ -126,7 +126,7 @@ def test_an_autoencoder_of_flat_images_shows_input_target_and_output():
     x = digits()[0].flatten(1)[:200]
     module = with_loss(nn.Sequential(nn.Linear(64, 64), nn.Sigmoid()), F.mse_loss)
     data = loaders(x, x)
-    mistakes = look(module, data)["mistakes"]
+    mistakes = show(module, data)["mistakes"]
     val = data[1].dataset.tensors[0]
     worst = (module(val) - val).square().mean(1).argmax()
     assert (
@@ -139,7 +139,7 @@ def test_an_autoencoder_of_flat_images_shows_input_target_and_output():
 def test_regression_plots_predicted_against_true_and_residuals():
     x = torch.randn(100, 5)
     module, data = with_loss(nn.Linear(5, 1), F.mse_loss), loaders(x, x[:, :1])
-    against, residuals = (chart["series"][1] for chart in look(module, data)["fit"]["charts"])
+    against, residuals = (chart["series"][1] for chart in show(module, data)["fit"]["charts"])
     predicted = module(x[80:]).detach()[:, 0]
     assert against["x"] == pytest.approx(x[80:, 0].tolist(), abs=0.001)
     assert against["y"] == pytest.approx(predicted.tolist(), abs=0.001)
@@ -151,7 +151,7 @@ def test_text_goes_through_decode_and_stays_text():
     ids = torch.arange(5).repeat(40, 1)
     labels = ids.roll(-1, 1).index_fill(1, torch.tensor([4]), -100)
     module = with_loss(nn.Embedding(5, 5), lambda out, target: F.cross_entropy(out.flatten(0, 1), target.flatten()))
-    table = look(module, loaders(ids, labels), SampleLogger(decode=lambda ids: " ".join(words[i] for i in ids)))
+    table = show(module, loaders(ids, labels), SampleLogger(decode=lambda ids: " ".join(words[i] for i in ids)))
     predicted = " ".join(words[i] for i in module(ids[0, :4]).argmax(1))
     assert texts(table["predictions"]["rows"][0]) == [" ".join(words), " ".join(words[1:]), predicted]
 
@@ -166,7 +166,7 @@ def test_text_goes_through_decode_and_stays_text():
 def test_signals_are_plotted_and_heard():
     wave_ = torch.sin(torch.arange(800) * 0.3) * 5
     net = nn.Sequential(nn.Conv1d(2, 2, 800), nn.Flatten())
-    views = look(Classifier(net), loaders(wave_.repeat(20, 2, 1), torch.arange(20) % 2), SampleLogger(sample_rate=8000))
+    views = show(Classifier(net), loaders(wave_.repeat(20, 2, 1), torch.arange(20) % 2), SampleLogger(sample_rate=8000))
     lines = row(views["predictions"], "input")[0]["chart"]["series"]
     assert len(lines) == 2 and max(lines[0]["y"]) == pytest.approx(5, abs=0.01) and len(lines[0]["y"]) <= 128
     with wave.open(io.BytesIO(events().Audio("hacks/samples/audio/input_1")[-1].encoded_audio_string)) as sound:
@@ -177,18 +177,18 @@ def test_signals_are_plotted_and_heard():
 def test_several_labels_are_listed_by_name():
     y = torch.tensor([1.0, 0, 1]).repeat(40, 1)
     module = with_loss(nn.Sequential(nn.Flatten(), nn.Linear(64, 3)), F.binary_cross_entropy_with_logits)
-    views = look(module, loaders(digits()[0][:40], y), SampleLogger(class_names=["red", "round", "ripe"]))
+    views = show(module, loaders(digits()[0][:40], y), SampleLogger(class_names=["red", "round", "ripe"]))
     assert set(texts(row(views["predictions"], "target"))) == {"red, ripe"}
 
 
 def test_many_classes_are_pooled_in_the_confusion_matrix():
-    views = look(Classifier(nn.Linear(4, 50)), loaders(torch.randn(500, 4), torch.arange(500) % 50))
+    views = show(Classifier(nn.Linear(4, 50)), loaders(torch.randn(500, 4), torch.arange(500) % 50))
     assert len(views["confusion"]["names"]) == 16 and np.sum(views["confusion"]["counts"]) == 100
 
 
 def test_a_model_that_gives_nan_is_still_shown():
     x = digits()[0][:40].index_fill(3, torch.tensor([0]), torch.nan)
-    views = look(Classifier(), loaders(x, digits()[1][:40]))
+    views = show(Classifier(), loaders(x, digits()[1][:40]))
     assert pixels(row(views["predictions"], "input")[0])[0, 0].tolist() == [255, 0, 255]
 
 
@@ -202,7 +202,7 @@ def test_each_guess_can_be_overridden():
     small = torch.tensor([4.0, 0, 0]).repeat(8, 6)
     batches = DataLoader([{"large": torch.rand(8, 36), "small": small, "label": torch.arange(8)}], batch_size=None)
     hints = {"input_key": "small", "image_shape": (2, 3, 3), "layout": "HWC", "bgr": True, "value_range": (0, 5)}
-    views = look(Model(nn.Linear(36, 8)), (batches, batches), SampleLogger(task="none", count=3, **hints))
+    views = show(Model(nn.Linear(36, 8)), (batches, batches), SampleLogger(task="none", count=3, **hints))
     assert list(views) == ["inputs"] and len(row(views["inputs"], "training")) == 3
     assert pixels(row(views["inputs"], "training")[0]).tolist() == [[[0, 0, 204]] * 3] * 2
 
@@ -214,12 +214,12 @@ def test_a_validation_step_without_a_loss_and_a_datasets_class_names():
 
     data = loaders()
     data[0].dataset.classes = list("abcdefghij")
-    assert look(Model(), data)["confusion"]["names"] == list("abcdefghij")
+    assert show(Model(), data)["confusion"]["names"] == list("abcdefghij")
 
 
-def test_looks_grow_rarer_so_that_disk_use_is_bounded():
+def test_updates_grow_rarer_so_that_disk_use_is_bounded():
     data = loaders(*(column[:40] for column in digits()), batch_size=1)
-    views = look(Classifier(), data, limit_train_batches=1.0, max_epochs=10, val_check_interval=8)
+    views = show(Classifier(), data, limit_train_batches=1.0, max_epochs=10, val_check_interval=8)
     assert [each.step for each in events().Images("hacks/samples/confusion")] == [7, 39, 79, 159, 320]
     assert [each["label"] for each in views["predictions"]["rows"]][-2:] == ["step 159", "final"]
 
@@ -284,7 +284,7 @@ def test_generated_samples_make_a_filmstrip_and_a_collapse_is_called(collapse, v
     ("made", "kind"), [(["one", "two"], "table"), (np.random.default_rng(0).random((50, 2)), "charts")]
 )
 def test_generated_text_and_points(made, kind):
-    assert look(Classifier(), loaders(), SampleLogger(generate=lambda _: made))["generated"]["kind"] == kind
+    assert show(Classifier(), loaders(), SampleLogger(generate=lambda _: made))["generated"]["kind"] == kind
 
 
 def test_generating_leaves_the_run_as_it_was():
@@ -327,12 +327,12 @@ def test_a_list_of_images_is_shown_as_the_stack_that_the_model_makes():
             return self.net(torch.stack([F.pad(image, (0, 9 - image.shape[2])) for image in images]))
 
     batches = DataLoader([([torch.rand(3, 6, 7), torch.rand(3, 6, 9)], torch.tensor([0, 1]))], batch_size=None)
-    views = look(Model(nn.Sequential(nn.Conv2d(3, 2, (6, 9)), nn.Flatten())), (batches, batches))
+    views = show(Model(nn.Sequential(nn.Conv2d(3, 2, (6, 9)), nn.Flatten())), (batches, batches))
     assert [pixels(cell).shape for cell in row(views["predictions"], "input")] == [(6, 9, 3)] * 2
 
 
 @pytest.mark.parametrize(("shape", "drawn"), [((17, 2), False), ((5, 4), False), ((1, 16, 16), True)])
 def test_key_points_and_boxes_are_numbers_and_a_depth_map_is_a_picture(shape, drawn):
     module = with_loss(nn.Sequential(nn.Flatten(), nn.Linear(64, np.prod(shape)), nn.Unflatten(1, shape)), F.l1_loss)
-    views = look(module, loaders(digits()[0][:20], torch.randn(20, *shape)))
+    views = show(module, loaders(digits()[0][:20], torch.randn(20, *shape)))
     assert ("image" in row(views["predictions"], "final")[0], "fit" not in views) == (drawn, drawn)

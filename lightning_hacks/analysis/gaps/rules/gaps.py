@@ -12,9 +12,10 @@ from lightning_hacks.core.findings import Finding, Rule, Verdict, names_unknown_
 from lightning_hacks.core.intervals import LEVELS, Level, Scale, difference, label, size_to_settle
 
 # The chance of calling one gap that is not there. Each of the four has it once on the final weights, and the three that
-# can be seen during the fit have it once more, over all looks: 3.5% a run, which leaves room under 5% for skewed data.
+# can be seen during the fit have it once more, over all evaluations: 3.5% a run, leaving room under 5% for skewed data.
 TAIL = 0.005
-REACH = 100  # a gap that needs over this many times the examples is under a tenth of its noise, and is let go
+MOST_GROWTH = 100  # a gap that needs over this many times the examples is under a tenth of its noise: negligible
+NEARLY_HALF = (1 - 1e-9) / 2  # of the largest gap, for another to be called too; exactly half counts, despite rounding
 
 AVOIDABLE_BIAS = Rule(
     code="avoidable-bias",
@@ -161,7 +162,7 @@ def judge(levels: Mapping[str, Level], scale: Scale, tail: float = TAIL) -> Gaps
         result.notes.append("The model beats the human level on train, so its avoidable bias is unknown.")
     if "train_dev" not in levels and VARIANCE.code in result.details:
         result.notes.append("With no train-dev set, variance and data mismatch cannot be told apart.")
-    half = max(result.gaps.values(), default=0) / 2 * (1 - 1e-9)  # exactly half counts, whatever the rounding
+    half = max(result.gaps.values(), default=0) * NEARLY_HALF
     for code in sorted(result.gaps, key=lambda code: -result.gaps[code]):
         gap = result.details[code]
         if gap["value"] >= half and gap["low"] > 0:
@@ -171,22 +172,29 @@ def judge(levels: Mapping[str, Level], scale: Scale, tail: float = TAIL) -> Gaps
     return result
 
 
+def early_findings(result: Gaps) -> list[Verdict]:
+    """Bias and variance are faults of the finished model, so only a mismatch is announced during the fit."""
+    return [each for each in result.verdicts() if isinstance(each, Finding) and each.code == DATA_MISMATCH.code]
+
+
+def verdicts_on_test(result: Gaps) -> list[Verdict]:
+    """A finding of the fit stands if the sets behind it are no longer at hand."""
+    return [each for each in result.verdicts() if each.code in result.gaps or "train" in result.levels]
+
+
 def _gap(pair: tuple[str, str], levels: Mapping[str, Level], scale: Scale, tail: float) -> dict[str, Any]:
     lower, upper = (levels[name] for name in pair[:: scale.sign])
     value, (low, high) = upper.value - lower.value, difference(lower, upper, tail)
     note, needed = "", {}
+    most = MOST_GROWTH * min(lower.size or math.inf, upper.size or math.inf)
     if high < 0:
         note = f"The model does better on {label(pair[1])} than on {label(pair[0])}."
-    elif low <= 0 < value and (size := size_to_settle(lower, upper, tail)) and _is_in_reach(size, lower, upper):
+    elif low <= 0 < value and (size := size_to_settle(lower, upper, tail)) and size <= most:
         needed = {name: size - have for name in pair if (have := levels[name].size) and have < size}
         note = f"Within noise. If the gap holds, {_more(needed)} would settle it."
     elif low <= 0:
         note = "No sign of a gap."
     return {"from": pair[0], "to": pair[1], "value": value, "low": low, "high": high, "note": note, "needed": needed}
-
-
-def _is_in_reach(size: int, *levels: Level) -> bool:
-    return all(size <= REACH * level.size for level in levels if level.size)
 
 
 def _more(needed: Mapping[str, int]) -> str:
@@ -204,7 +212,9 @@ def analyze_gaps(
     test: float | None = None,
     sizes: Mapping[str, int] | int | None = None,
 ) -> Gaps:
-    """From error rates to `.gaps`, a dict by code, and `.verdict`, the codes to work on. Print the result for advice.
+    """Tell from error rates whether to work on bias, variance, data mismatch or the dev set.
+
+    Print the result for advice. Its `gaps` has the size of each gap by code, and `verdict` the codes to work on.
 
     Args:
         train: The error on training examples.

@@ -3,9 +3,34 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from lightning_hacks.core.findings import UsageError
+from lightning_hacks.core.intervals import Level, Scale
+
 Baselines = float | Sequence[float] | Mapping[str, float]
+
+
+@dataclass
+class HumanLevel:
+    """What the user knows of the human level. `size` is the number of examples that it was measured on."""
+
+    baselines: dict[str, float]
+    size: int | None
+    assumed: bool
+
+    def level(self, scale: Scale) -> Level | None:
+        if not self.baselines:
+            return None
+        return Level(best_baseline(self.baselines, higher_is_better=scale.higher_is_better)[1], self.size)
+
+    def check_units(self, scale: Scale, guessing: float | None) -> None:
+        if (human := self.level(scale)) and guessing is not None and scale.sign * (human.value - guessing) > 0:
+            raise UsageError(
+                f"human_level={human.value:g} is worse than guessing, whose {scale.name} is {guessing:.2g}. "
+                f"Are accuracy and error mixed up? The level is in units of {scale.name}: try {1 - human.value:g}."
+            )
 
 
 def check_baselines(baselines: Any) -> dict[str, float]:

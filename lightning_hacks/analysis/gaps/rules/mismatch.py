@@ -11,6 +11,7 @@ FEWEST = 20  # examples a set, so that each half has enough for the normal appro
 FALSE_ALARMS = 0.01  # the chance of calling two samples of one distribution different
 SMALLEST_AUC = 0.6  # about a third of a standard deviation; a smaller shift is not worth a new dev set
 RIDGE = 0.5  # added to the standardised features' covariance, since there can be more features than examples
+CONSTANT = 1e-12  # a feature with less spread is constant; a margin above float64's rounding
 
 DEV_TEST_MISMATCH = Rule(
     code="dev-test-mismatch",
@@ -53,7 +54,7 @@ def separate(first: np.ndarray | None, second: np.ndarray | None) -> Separation 
 
 def _standardised(values: np.ndarray) -> np.ndarray:
     spread = values.std(0)
-    return (values - values.mean(0)) / np.where(spread > 1e-12, spread, np.inf)
+    return (values - values.mean(0)) / np.where(spread > CONSTANT, spread, np.inf)
 
 
 def _discriminant(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -63,9 +64,9 @@ def _discriminant(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _auc(first: np.ndarray, second: np.ndarray) -> float:
-    ordered = np.sort(first)
-    below = np.searchsorted(ordered, second, "left") + np.searchsorted(ordered, second, "right")
-    return float(below.mean() / (2 * len(first)))
+    from scipy.stats import mannwhitneyu
+
+    return float(mannwhitneyu(second, first, method="asymptotic").statistic / (len(first) * len(second)))
 
 
 def dev_test_mismatch(separation: Separation | None) -> list[Verdict]:

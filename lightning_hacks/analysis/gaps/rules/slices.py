@@ -1,10 +1,11 @@
 """A set's error by class and by the user's slices."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from lightning_hacks.analysis.gaps.rules.mismatch import Separation
+from lightning_hacks.analysis.gaps.rules.mismatch import separate
 from lightning_hacks.analysis.scoring.score import Score
 from lightning_hacks.core.intervals import Level
 
@@ -12,7 +13,15 @@ MOST_SLICES = 50  # rows of each kind in the report; with more classes, those th
 MOST_EXAMPLES = 12  # dev examples named as least like training
 
 
-def worst_first(score: Score) -> list[dict[str, Any]]:
+def breakdown(scores: Mapping[str, Score]) -> dict[str, Any]:
+    """Where the model errs on dev, and which dev examples are least like the training distribution."""
+    if not (dev := scores.get("dev")):
+        return {"slices": [], "majority": None, "mismatch": None}
+    unseen = scores.get("train_dev")  # not train itself, whose features differ by having been fitted
+    return {"slices": _worst_first(dev), "majority": _majority_error(dev), "mismatch": unseen and _unlike(unseen, dev)}
+
+
+def _worst_first(score: Score) -> list[dict[str, Any]]:
     """The error rate of each class and slice or, where the model is no classifier, its loss."""
     rows = []
     for kind, groups in (("class", score.classes), ("slice", score.slices)):
@@ -27,12 +36,15 @@ def _row(kind: str, name: str, parts: np.ndarray, score: Score) -> dict[str, Any
     return {"name": name, "kind": kind, "error": level.value, "low": low, "high": high, "size": int(parts[:, 1].sum())}
 
 
-def majority_error(score: Score) -> float | None:
-    """The error rate of always answering the set's most common class."""
+def _majority_error(score: Score) -> float | None:
+    """The error rate of always predicting the set's most common class."""
     counts = [parts[:, 1].sum() for parts in score.classes.values()]
     return float(1 - max(counts) / sum(counts)) if counts else None
 
 
-def least_alike(score: Score, separation: Separation) -> list[dict[str, Any]]:
+def _unlike(unseen: Score, dev: Score) -> dict[str, Any] | None:
+    if (separation := separate(unseen.features, dev.features)) is None:
+        return None
     order = np.argsort(-separation.scores)[:MOST_EXAMPLES]
-    return [score.examples[row] | {"score": float(separation.scores[row])} for row in order]
+    examples = [dev.examples[row] | {"score": float(separation.scores[row])} for row in order]
+    return {"auc": separation.auc, "examples": examples}

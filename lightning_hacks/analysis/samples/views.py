@@ -1,5 +1,7 @@
-"""The views of one run's samples, brought up to date at each look."""
+"""The views of one run's samples, updated as training goes on."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,52 +10,55 @@ import numpy as np
 from lightning_hacks.analysis.samples import summaries
 from lightning_hacks.analysis.samples.cells import Cell, Cells, Painter, picture, text
 from lightning_hacks.analysis.samples.forms import Form, Hints, guess_form
-from lightning_hacks.analysis.samples.samples import IGNORED, Reading, Sample
+from lightning_hacks.analysis.samples.samples import IGNORED, Sample, SamplePool
 from lightning_hacks.render import media
 from lightning_hacks.render.chart import number, series
 
 View = dict[str, Any]
 Row = dict[str, Any]
 ORDER = ("inputs", "generated", "fit", "predictions", "mistakes", "confusion", "audio")
-FRAMES = 6  # looks that a view over time holds
+FRAMES = 6  # steps that a view over time holds
 CLIPS = 2  # samples that can be listened to
 
 
-class Album:
-    """Each method takes in one look, and returns the views that it changed.
-
-    A `step` of None means the final weights.
-    """
+class Views:
+    """Each `add_` method returns the views that it changed. A `step` of None means the final weights."""
 
     def __init__(self, hints: Hints) -> None:
         self.hints = hints
+        self.splits: set[str] = set()
+        """Those whose inputs have been shown."""
+        self.problem: str | None = None
+        """Why a view is missing."""
         self._views: dict[str, View] = {}
         self._input_rows: list[Row] = []
         self._input_notes: list[str] = []
         self._fixed_inputs = 0
         self._history: dict[str, list[Row]] = {"predictions": [], "generated": []}
 
-    def views(self) -> list[View]:
-        return [self._views[name] for name in ORDER if name in self._views]
+    def section(self) -> dict[str, Any]:
+        """The report's `samples`."""
+        return {"views": [self._views[name] for name in ORDER if name in self._views], "problem": self.problem}
 
-    def choose(self, reading: Reading) -> tuple[list[int], list[int]]:
+    def choose(self, pool: SamplePool) -> tuple[list[int], list[int]]:
         """The fixed samples, which take turns among the classes, and the worst ones."""
-        samples, count = reading.samples, self.hints.count
+        samples, count = pool.samples, self.hints.count
         worst = sorted(range(len(samples)), key=lambda index: -samples[index].error)[:count]
-        return _representatives(reading, count), [index for index in worst if samples[index].error > 0]
+        return _representatives(pool, count), [index for index in worst if samples[index].error > 0]
 
     def forget(self, step: int) -> None:
-        """Drop a look that the final one is about to repeat."""
+        """Drop the rows of a step that the final weights are about to repeat."""
         for name, rows in self._history.items():
             self._history[name] = [row for row in rows if row["label"] != _label(step)]
 
-    def add_inputs(self, reading: Reading, split: str) -> list[View]:
-        shown = [reading.samples[index] for index in _representatives(reading, self.hints.count)]
-        cells = Cells(reading, shown, self.hints)
+    def add_inputs(self, pool: SamplePool, split: str) -> list[View]:
+        self.splits.add(split)
+        shown = [pool.samples[index] for index in _representatives(pool, self.hints.count)]
+        cells = Cells(pool, shown, self.hints)
         if cells.inputs.kind == "table" or (cells.inputs.kind == "text" and self._input_rows):
             return []  # the table of predictions has them
         self._input_rows.append(_row(split, cells.input, shown))
-        if reading.job != "none":
+        if pool.job != "none":
             self._input_rows.append(_row("target", cells.target, shown))
         if cells.inputs.is_visual:
             low, high = map(number, cells.inputs.extent)
@@ -64,21 +69,23 @@ class Album:
         note = " ".join(["As they reach the first layer, after augmentation.", *self._input_notes])
         return self._keep([_grid("inputs", "What the model receives", note, self._input_rows) | cells.legend()])
 
-    def add_outputs(self, reading: Reading, split: str, step: int | None) -> list[View]:
-        if reading.job == "none":
+    def add_outputs(self, pool: SamplePool, split: str, step: int | None) -> list[View]:
+        if pool.job == "none":
             return []
-        fixed, worst = ([reading.samples[index] for index in chosen] for chosen in self.choose(reading))
-        cells = Cells(reading, fixed + worst, self.hints)
-        if (inputs := _digest(fixed)) != self._fixed_inputs:  # a shuffled or augmented set has no samples to follow
+        fixed, worst = ([pool.samples[index] for index in chosen] for chosen in self.choose(pool))
+        cells = Cells(pool, fixed + worst, self.hints)
+        inputs = hash(tuple(each.input.tobytes() for each in fixed))
+        if inputs != self._fixed_inputs:  # a shuffled or augmented set has no samples to follow
             self._history["predictions"], self._fixed_inputs = [], inputs
-        among = f"{len(reading.samples):,} {split} samples {_when(step)}"
-        views = [self._predictions(cells, fixed, split, step), *summaries.summarise(reading, cells.name, among)]
+        when = "with the final weights" if step is None else f"at {_label(step)}"
+        among = f"{len(pool.samples):,} {split} samples {when}"
+        views = [self._predictions(cells, fixed, split, step), *summaries.summarise(pool, cells.name, among)]
         self._views.pop("mistakes", None)
         if worst:
             views.append(_mistakes(cells, worst, among))
         views = [view | cells.legend() if view["kind"] == "sheet" else view for view in views]
         sounds = {"input": [each.input for each in fixed]} if cells.inputs.kind == "signal" else {}
-        if reading.job == "reconstruction" and cells.targets.kind == "signal":
+        if pool.job == "reconstruction" and cells.targets.kind == "signal":
             sounds |= {"target": [each.target for each in fixed], "output": [each.prediction for each in fixed]}
         return self._keep([*views, *self._audio(sounds)])
 
@@ -101,9 +108,8 @@ class Album:
             examples = list(form.arrange(real)[: len(shown)])
             rows = [*rows, _row("real", Painter(form.kind, examples, self.hints).cell, examples)]
         sounds = {"generated": shown} if form.kind == "signal" else {}
-        return self._keep(
-            [_grid("generated", title, note, rows if painter.is_visual else rows[-3:]), *self._audio(sounds)]
-        )
+        rows = rows if painter.is_visual else rows[-3:]
+        return self._keep([_grid("generated", title, note, rows), *self._audio(sounds)])
 
     def _predictions(self, cells: Cells, fixed: list[Sample], split: str, step: int | None) -> View:
         history = self._extend("predictions", _row(_label(step), cells.prediction, fixed))
@@ -135,28 +141,17 @@ class Album:
         return views
 
 
-def _digest(samples: list[Sample]) -> int:
-    return hash(tuple(each.input.tobytes() for each in samples))
-
-
 def _label(step: int | None) -> str:
     return "final" if step is None else f"step {step:,}"
 
 
-def _when(step: int | None) -> str:
-    return "with the final weights" if step is None else f"at {_label(step)}"
-
-
-def _representatives(reading: Reading, count: int) -> list[int]:
-    samples = reading.samples
-    if reading.job != "classification" or len(samples[0].target) > 1:
+def _representatives(pool: SamplePool, count: int) -> list[int]:
+    samples = pool.samples
+    if pool.job != "classification" or len(samples[0].target) > 1:
         return np.unique(np.linspace(0, len(samples) - 1, count).astype(int)).tolist()
     labels = [int(each.target[0]) for each in samples]
-    seen: dict[int, int] = {IGNORED: len(samples)}
-    turns = []
-    for label in labels:
-        seen[label] = seen.get(label, 0) + 1
-        turns.append(seen[label])
+    seen = defaultdict(itertools.count, {IGNORED: itertools.count(len(samples))})
+    turns = [next(seen[label]) for label in labels]
     return sorted(sorted(range(len(samples)), key=turns.__getitem__)[:count], key=labels.__getitem__)
 
 
