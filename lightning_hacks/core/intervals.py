@@ -8,6 +8,8 @@ import numpy as np
 
 SIDE = 0.025  # each side of a level's 95% interval
 SIZES = [digits * 10**power for power in range(7) for digits in range(10, 100)]  # round sizes, up to 99 million
+ONE_DECIMAL = 0.001  # the least share that one decimal of a percentage shows
+NO_SPREAD = 1e-12  # a margin of error below this is rounding: all parts scored the same
 LEVELS = ("human", "train", "train_dev", "dev", "test")
 
 
@@ -36,7 +38,7 @@ class Scale:
 
 
 def _percent(value: float) -> str:
-    return f"{100 * value:.1f}" if value == 0 or abs(value) >= 0.001 else f"{100 * value:.2g}"
+    return f"{100 * value:.1f}" if value == 0 or abs(value) >= ONE_DECIMAL else f"{100 * value:.2g}"
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,12 @@ class Level:
         share = self.share and 0 <= value <= 1
         if self.units < 2:
             return (0.0, 1.0) if share else (-math.inf, math.inf)
-        reach = float(-stdtrit(self.units - 1, tail) * self.error)
+        margin = float(-stdtrit(self.units - 1, tail) * self.error)
         if share:  # Korn and Graubard: the exact interval, at the number of independent examples with this spread
-            worth = value * (1 - value) * (ndtri(tail) / reach) ** 2 if reach > 1e-12 else 0
+            worth = value * (1 - value) * (ndtri(tail) / margin) ** 2 if margin > NO_SPREAD else 0
             return _clopper_pearson(value, worth or self.size, tail)
         # Losses have a long right tail, and a sample that misses it understates both the mean and the spread.
-        return value - reach, value + reach * (1 + (min(1, reach / value) if value > 0 else 0))
+        return value - margin, value + margin * (1 + (min(1, margin / value) if value > 0 else 0))
 
     def grown(self, size: int) -> "Level":
         """The same value, had it been measured on at least `size` examples."""
@@ -119,6 +121,6 @@ def size_to_settle(first: Level, second: Level, tail: float) -> int | None:
     return SIZES[bisect_left(SIZES, True, key=settled)] if settled(SIZES[-1]) else None
 
 
-def spend(total: float, look: int) -> float:
-    """The false-alarm rate allowed at the `look`-th look, counting from 1. All looks together add up to `total`."""
-    return total / (look * (look + 1))
+def spend(total: float, nth: int) -> float:
+    """The false-alarm rate allowed at the `nth` test, counting from 1. All tests together add up to `total`."""
+    return total / (nth * (nth + 1))

@@ -1,6 +1,7 @@
 """What a logged metric's name tells: whether it is a loss, which split it was measured on, and which way is better."""
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 Mode = Literal["min", "max"]
@@ -75,3 +76,13 @@ def direction(name: str) -> Mode | None:
         return None if "/" in name and direction(name.rpartition("/")[2]) == "max" else "min"
     lower, higher = bool(found & _LOWER), bool(found & _HIGHER)
     return None if lower == higher else "min" if lower else "max"
+
+
+def pick_monitor(names: Iterable[str]) -> str | None:
+    """A validation loss, or else an error, or else a score. A total comes before its parts by its shorter name."""
+    usable = [name for name in names if is_validation(name) and direction(name) and not name.endswith("_step")]
+
+    def rank(name: str) -> tuple[bool, bool, bool, int]:
+        return not is_loss(name), direction(name) != "min", "total" not in words(name), len(words(name))
+
+    return min(usable, key=rank, default=None)

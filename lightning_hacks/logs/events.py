@@ -16,12 +16,13 @@ _LENGTH = struct.Struct("<Q")
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
 # No protocol buffer is this long, so such a length is damage, and not a record that is still being written.
 _MAX_RECORD_BYTES = 2**31
+_VERSION_BYTES = 48  # The first record's header, its time and its version string fit in this many.
 
 
 def is_events(path: Path) -> bool:
     """Whether the file has an event file's name, or opens with the version record that every writer puts first."""
     with path.open("rb") as file:
-        return "tfevents" in path.name or b"brain.Event:" in file.read(48)
+        return "tfevents" in path.name or b"brain.Event:" in file.read(_VERSION_BYTES)
 
 
 def read_events(files: Mapping[Path, str]) -> Table:

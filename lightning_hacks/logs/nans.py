@@ -6,6 +6,7 @@ from lightning_hacks.logs.table import Column, Table
 
 # The fewest evenly spaced values, or blank rows, that make a pattern.
 MIN_PATTERN = 3
+REGULAR = 0.5  # of the gaps between values must be alike: a schedule, which a resume may shift now and then
 
 
 def without_placeholders(table: Table, name: str) -> Column:
@@ -15,7 +16,7 @@ def without_placeholders(table: Table, name: str) -> Column:
     if len(measured) < MIN_PATTERN or len(measured) == len(column):
         return column
     spacing = np.median(np.diff(measured))
-    if spacing < 2 or np.mean(np.diff(measured) == spacing) < 0.5:
+    if spacing < 2 or np.mean(np.diff(measured) == spacing) < REGULAR:
         return column
     table.notes.append(f"NaN fills the rows between the values of {name!r}, and is read as not logged.")
     # A measurement that was due after the last number, and is NaN, is a real one.

@@ -15,6 +15,7 @@ from lightning_hacks.logs.text import read_text
 MAX_TEXT_BYTES, MAX_EVENT_BYTES = 2**29, 2**32
 # A search of this many files and folders takes a few seconds. More means a data set or a home folder.
 MAX_ENTRIES = 200_000
+HEAD_BYTES = 2**14  # searched for the loss's name: room for a header or the first records
 _STATE = "trainer_state.json"
 # The files that stand for their whole folder: Hugging Face's, Lightning's, Ultralytics's and timm's.
 _STANDARD = (_STATE, "metrics.csv", "results.csv", "summary.csv")
@@ -102,7 +103,7 @@ def _mentions(file: Path, word: str) -> bool:
     if not file.is_file() or not os.access(file, os.R_OK):
         return False
     with file.open("rb") as opened:
-        return word.lower().encode() in opened.read(2**14).lower()
+        return word.lower().encode() in opened.read(HEAD_BYTES).lower()
 
 
 def _natural(name: str) -> list[str]:

@@ -20,6 +20,7 @@ CHUNK = 512
 MAX_QUOTED_LINES = 8 * CHUNK
 # How much of a file's start decides its format. A header of 1,000 long names fits.
 HEAD_CHARS = 2**17
+BINARY_CHARS = 1024  # A zero byte this early means another encoding. Later ones may be left by a crash.
 # A last cell with no line end is taken as half-written if it is this much shorter than every cell above it.
 CUT_CHARS = 3
 _DELIMITERS = ",;\t|"
@@ -36,7 +37,7 @@ def read_text(path: Path) -> Table:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         head = file.read(HEAD_CHARS)
         file.seek(0)
-        if "\0" in head[:1024]:
+        if "\0" in head[:BINARY_CHARS]:
             raise ValueError(f"not UTF-8 text (if it is UTF-16, save it as UTF-8); {_FORMATS}")
         if not head.strip():
             raise NothingLogged("the file is empty")

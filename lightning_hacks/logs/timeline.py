@@ -10,6 +10,8 @@ from lightning_hacks.logs.table import Column, Table
 LEVEL_POINTS = 3
 # Past this, a float no longer holds every whole number.
 MAX_STEP = 2**53
+MOVING = 0.75  # of the losses must have a new count: a margin above the half that an epoch of two losses gives
+MOST = 0.5  # of the new epochs must set the step back, since a resume does so only now and then
 
 
 class Timeline:
@@ -78,7 +80,7 @@ def _pick_axis(table: Table, loss: Column) -> tuple[str, Column]:
         if name in steps and epochs:
             counter = _across_epochs(counter, next(iter(epochs.values())), loss)
         moves = np.diff(counter.at(loss.rows))
-        if np.count_nonzero(moves > 0) > len(moves) * 0.75 or not len(moves):
+        if np.count_nonzero(moves > 0) > len(moves) * MOVING or not len(moves):
             return name, counter
     return "row", Column(loss.rows, np.arange(len(loss), dtype=float))
 
@@ -107,7 +109,7 @@ def _across_epochs(step: Column, epoch: Column, loss: Column) -> Column:
     """`step` counted from the start of the run, where the log counts it from the start of each epoch."""
     steps, epochs = step.at(loss.rows), epoch.at(loss.rows)
     turns = np.diff(epochs) > 0
-    if not turns.any() or np.mean(np.diff(steps)[turns] < 0) <= 0.5:
+    if not turns.any() or np.mean(np.diff(steps)[turns] < 0) <= MOST:
         return step
     per_epoch = steps.max() + (steps.min() == 0)
     return Column(loss.rows, steps + (epochs - epochs.min()) * per_epoch)

@@ -44,7 +44,10 @@ def diagnose_run(
         )
         for name, line in zip(choice.losses, lines)
     ]
-    record = _merged(records) if records else diagnose([], **validation)
+    record, *others = records or [diagnose([], **validation)]
+    for other in others:
+        record.add([*other.findings, *other.checks])
+        record.sections.setdefault("curves", {}).update(other.sections.get("curves", {}))
     _check_other_validation_losses(record, table, choice, lines[0])
     if val:
         record.best = _best(lines[0], val, choice, table.notes)
@@ -60,14 +63,6 @@ def diagnose_run(
         "notes": list(dict.fromkeys(table.notes + lines[0].notes)),
     }
     return record
-
-
-def _merged(records: list[Record]) -> Record:
-    first = records[0]
-    for other in records[1:]:
-        first.add([*other.findings, *other.checks])
-        first.sections.setdefault("curves", {}).update(other.sections.get("curves", {}))
-    return first
 
 
 def _rates(line: Timeline, lr: Column) -> np.ndarray:

@@ -140,7 +140,7 @@ def test_neither_torch_nor_lightning_is_imported(tmp_path):
     write(tmp_path / "a/metrics.csv", loss=HEALTHY)
     write_events(tmp_path / "b/events.out.tfevents.1", [(0, "loss", 2), (1, "loss", 1)])
     script = (
-        "import argparse, sys; from lightning_hacks.commands import diagnose as command\n"
+        "import argparse, sys; from lightning_hacks.cli import diagnose as command\n"
         "assert 'numpy' not in sys.modules\n"
         "command.add_arguments(parser := argparse.ArgumentParser()); command.main(parser.parse_args())\n"
         "assert not {'torch', 'lightning'} & set(sys.modules)"

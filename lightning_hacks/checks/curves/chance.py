@@ -10,7 +10,9 @@ from lightning_hacks.checks.curves.rules.context import Chance
 from lightning_hacks.watch.task import Task
 
 SKILL = 0.05  # share of the loss that is saved by giving each sample its own prediction instead of its neighbour's
-FEWEST = 3  # batches from which the scatter of a regression's chance is estimated
+PLAIN_SKILL = 3 * SKILL  # the same in a single batch, with a margin for its noise
+FEWEST = 3  # batches from which the skill is averaged, and the scatter of a regression's chance is estimated
+NEAR = 0.3  # of chance; about twice the error of its estimate from the first batches
 
 
 class ChanceEstimate:
@@ -40,7 +42,7 @@ class ChanceEstimate:
     def levels(self) -> list[Chance]:
         """The exact level first. An estimated one is left out while the model is seen to use its input."""
         exact = [Chance(math.log(self.classes), 0.0, f"chance for {self.classes} classes")] if self.classes else []
-        uses_input = bool(self.skills) and (np.mean(self.skills[-3:]) > SKILL or self.skills[-1] > 3 * SKILL)
+        uses_input = bool(self.skills) and (np.mean(self.skills[-FEWEST:]) > SKILL or self.skills[-1] > PLAIN_SKILL)
         estimated = None if uses_input else self._estimated()
         is_distinct = estimated and not (exact and estimated.value > (1 - SKILL) * exact[0].value)
         return [*exact, estimated] if estimated and is_distinct else exact
@@ -48,6 +50,9 @@ class ChanceEstimate:
     def rough(self) -> float | None:
         """What the best constant scores, however uncertain."""
         return estimated.value if (estimated := self._estimated()) else None
+
+    def is_near(self, loss: float) -> bool:
+        return bool((rough := self.rough()) and abs(loss / rough - 1) < NEAR)
 
     def _estimated(self) -> Chance | None:
         if self.counts is not None and (total := self.counts.sum(1)).all():
@@ -75,10 +80,8 @@ def _skill(task: Task) -> float:
     """A model that ignores its input scores the same when the predictions are handed to the wrong samples."""
     if len(task.prediction) < 2 or task.prediction.shape[0] != task.target.shape[0]:
         return 0.0
-    prediction, options = (
-        task.prediction.float(),
-        {"ignore_index": task.ignore_index} if task.kind == "multiclass" else {},
-    )
+    prediction = task.prediction.float()
+    options = {"ignore_index": task.ignore_index} if task.kind == "multiclass" else {}
     target = task.target.float() if task.target.is_floating_point() else task.target
     if task.kind != "multiclass" and prediction.shape != target.shape:
         return 0.0

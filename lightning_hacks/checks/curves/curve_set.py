@@ -7,13 +7,13 @@ import numpy as np
 
 from lightning_hacks.checks.curves.rules.context import Chance, Context
 from lightning_hacks.checks.curves.rules.overfitting import OVERFITTING
+from lightning_hacks.checks.curves.rules.streams import Training, Validation
 from lightning_hacks.checks.curves.rules.summary import STEP, points
-from lightning_hacks.checks.curves.streams import Training, Validation
 from lightning_hacks.core.findings import Verdict
 from lightning_hacks.core.record import plain
 
 
-class Watch:
+class CurveSet:
     """The verdicts depend on the points alone, not on how they are split among calls of `push`."""
 
     def __init__(self) -> None:
@@ -25,10 +25,11 @@ class Watch:
         self.losses.setdefault(context.name, Training()).context = context
         self._link()
 
-    def validate(self, name: str, mode: str) -> None:
+    def validate(self, name: str, mode: str) -> Validation:
         """Name the validation metric."""
         self.val = Validation(name=name, sign=1 if mode == "min" else -1)
         self._link()
+        return self.val
 
     def push(self, losses: Mapping[str, np.ndarray], val: np.ndarray | None = None) -> list[Verdict]:
         """Take the next points of each curve. At one step, training comes before validation."""
@@ -70,18 +71,16 @@ class Watch:
         return {"losses": losses, "val": val}
 
     @classmethod
-    def restore(cls, state: dict[str, Any]) -> "Watch":
-        watch = cls()
+    def restore(cls, state: dict[str, Any]) -> "CurveSet":
+        curves = cls()
         for name, stored in state["losses"].items():
             chances = [Chance(*each) for each in stored["context"]["chances"]]
-            watch.follow(Context(**stored["context"] | {"chances": chances}))
-            watch.losses[name].load(stored)
+            curves.follow(Context(**stored["context"] | {"chances": chances}))
+            curves.losses[name].load(stored)
         if stored := state["val"]:
-            watch.validate(stored["name"], stored["mode"])
-            assert watch.val
-            watch.val.load(stored)
-        watch._link()
-        return watch
+            curves.validate(stored["name"], stored["mode"]).load(stored)
+        curves._link()
+        return curves
 
     def _link(self) -> None:
         main = next((loss for loss in self.losses.values() if not loss.context.adversarial), None)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightning_hacks.checks.curves.curve_set import Watch
-from lightning_hacks.checks.curves.rules.context import Context, sounds_adversarial, sounds_non_negative
+from lightning_hacks.checks.curves.curve_set import CurveSet
+from lightning_hacks.checks.curves.rules.context import Context
 from lightning_hacks.checks.curves.rules.summary import points
 from lightning_hacks.core.findings import unknown
 from lightning_hacks.core.metric_names import direction
@@ -60,31 +60,26 @@ def diagnose(
     rates = _column("lr", rates, len(losses))
     val_steps = _spread(len(vals), steps, len(losses)) if val_step is None else _steps("val_step", val_step, len(vals))
 
-    watch, record = Watch(), Record()
+    curves, record = CurveSet(), Record()
     if len(losses):
-        watch.follow(_context(name, _positive("chance", chance), _positive("total_steps", total_steps), per_epoch))
+        chance, planned = _positive("chance", chance), _positive("total_steps", total_steps)
+        context = Context(name, None if planned is None else int(planned), per_epoch=per_epoch)
+        if chance:
+            context.set_chance(chance)
+        curves.follow(context)
     if len(vals):
-        watch.validate(monitor, mode or direction(monitor) or "min")
+        curves.validate(monitor, mode or direction(monitor) or "min")
     done = 0
     for begin in range(0, len(losses), CHUNK):
         end = min(begin + CHUNK, len(losses))
         at = np.arange(begin, end + 1) if steps is None else steps[begin : end + 1]
         due = len(vals) if end == len(losses) else int(val_steps.searchsorted(at[-1]))
         new = points(at[: end - begin], losses[begin:end], rates[begin:end])
-        record.add(watch.push({name: new}, points(val_steps[done:due], vals[done:due])))
+        record.add(curves.push({name: new}, points(val_steps[done:due], vals[done:due])))
         done = due
-    record.add(watch.push({}, points(val_steps[done:], vals[done:])) + watch.ending())
-    record.best, record.sections["curves"] = watch.val.best if watch.val else None, watch.charts()
+    record.add(curves.push({}, points(val_steps[done:], vals[done:])) + curves.ending())
+    record.best, record.sections["curves"] = curves.val.best if curves.val else None, curves.charts()
     return record
-
-
-def _context(name: str, chance: float | None, total_steps: float | None, per_epoch: bool) -> Context:
-    planned = None if total_steps is None else int(total_steps)
-    context = Context(name, planned, per_epoch=per_epoch)
-    context.non_negative, context.adversarial = sounds_non_negative(name), sounds_adversarial(name)
-    if chance:
-        context.set_chance(chance)
-    return context
 
 
 def _column(name: str, given: Any, length: int | None = None) -> np.ndarray:

@@ -1,52 +1,46 @@
-"""The losses of each step, kept on their device until a window closes."""
+"""Which values of a step are its losses, and their store on the device until a window closes."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_hacks.core.metric_names import is_loss
 from lightning_hacks.watch import compat
-from lightning_hacks.watch.arrays import on_one_device
 from lightning_hacks.watch.recording import Recording
 
+RETURNED = "loss"  # the name of the curve of the loss that `training_step` returns
+MOST_LOSSES = 8  # logged losses that are followed unasked; each costs as much as the first
 _PREFIX = "training_step."
 
 
-class LossWindow:
-    """References to losses and learning rates. Nothing is read before `drain`."""
-
-    def __init__(self) -> None:
-        self.rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
-        """By name: the batch's number in the run, its step, its index in the epoch, a factor, the loss, the rate."""
-
-    def drain(self) -> dict[str, np.ndarray]:
-        """By name, the rows: number, step, loss, learning rate, batch index. One transfer for each device."""
-        taken, self.rows = {name: list(zip(*rows)) for name, rows in self.rows.items()}, defaultdict(list)
-        columns = [column for each in taken.values() for column in each[4:]]
-        numbers = iter(_to_host(columns))
-        return {
-            name: np.array([number, step, next(numbers) * factor, next(numbers), batch], dtype=float)
-            for name, (number, step, batch, factor, *_) in taken.items()
-        }
+class LossKind(Enum):
+    STANDARD = "one of torch's losses that cannot be negative, with nothing added"
+    ADVERSARIAL = "several optimizers, each with a loss of its own"
+    OTHER = "anything else"
 
 
-def _to_host(columns: list[tuple[Any, ...]]) -> list[np.ndarray]:
-    """Each column holds scalar tensors, as a rule on one device, or plain numbers."""
+def to_host(rows: dict[str, list[tuple[Any, ...]]]) -> dict[str, np.ndarray]:
+    """Each loss's window, in one transfer for each device: batch number, step, loss, learning rate, batch index.
+
+    A row holds those five, of which the loss and the rate may be tensors, and then a factor for the loss.
+    """
+    columns = {name: list(zip(*each)) for name, each in rows.items()}
     by_device = defaultdict(list)
-    for index, column in enumerate(columns):
-        if isinstance(column[0], Tensor):
-            by_device[column[0].device].append(index)
-    found = {}
-    for indices in by_device.values():
-        scalars = on_one_device([each for index in indices for each in columns[index]])
-        values = torch.stack(scalars).cpu().double().numpy()
-        for index in indices:
-            found[index], values = values[: len(columns[index])], values[len(columns[index]) :]
-    return [found[index] if index in found else np.array(column) for index, column in enumerate(columns)]
+    for _, _, losses, rates, *_ in columns.values():
+        for each in filter(torch.is_tensor, losses + rates):
+            by_device[each.device].append(each)
+    read = {device: iter(torch.stack(tensors).tolist()) for device, tensors in by_device.items()}
+    windows = {}
+    for name, (numbers, steps, losses, rates, batches, factors) in columns.items():
+        loss, rate = ([next(read[x.device]) if isinstance(x, Tensor) else x for x in each] for each in (losses, rates))
+        windows[name] = np.array([numbers, steps, np.multiply(loss, factors), rate, batches], dtype=float)
+    return windows
 
 
 def average_ranks(windows: list[np.ndarray]) -> np.ndarray:
@@ -60,17 +54,40 @@ def average_ranks(windows: list[np.ndarray]) -> np.ndarray:
     return merged
 
 
-class LoggedValues:
+def logged_names(trainer: Any) -> list[str]:
     """What `training_step` passed to `self.log`, from Lightning's store: `callback_metrics` may be a collective."""
+    return [key.removeprefix(_PREFIX) for key in compat.training_results(trainer) if key.startswith(_PREFIX)]
 
-    def __init__(self) -> None:
-        self._seen: dict[str, tuple[Any, ...]] = {}
 
-    @staticmethod
-    def names(trainer: Any) -> list[str]:
-        return [key.removeprefix(_PREFIX) for key in compat.training_results(trainer) if key.startswith(_PREFIX)]
+class LoggedLosses:
+    """The logged values that are followed as losses: those `asked` for, or else those that are or sound like one."""
 
-    def fresh(self, trainer: Any, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+    def __init__(self, asked: Sequence[str]) -> None:
+        self.asked = self._followed = asked
+        self.minimised: set[str] = set()
+        self._parts: set[str] = set()
+        self._logged_count = 0
+        self._last: dict[str, tuple[Any, ...]] = {}
+
+    def study(self, recording: Recording) -> None:
+        """Learn which names hold a loss on which backward was called, and which are only parts or metrics."""
+        logged = {name: each.item() for name, each in recording.logged.items()}
+        matches = [
+            next((name for name, value in logged.items() if math.isclose(value, loss.item(), rel_tol=1e-6)), None)
+            for loss in recording.backward
+        ]
+        self.minimised = set(filter(None, matches))
+        self._parts = set(logged) - self.minimised if all(matches) else set()
+
+    def followed(self, trainer: Any) -> Sequence[str]:
+        """They are chosen again whenever the step logs something new."""
+        if not self.asked and (count := len(compat.training_results(trainer))) != self._logged_count:
+            self._logged_count = count
+            names = [name for name in logged_names(trainer) if name not in self._parts]
+            self._followed = [name for name in names if name in self.minimised or is_loss(name)][:MOST_LOSSES]
+        return self._followed
+
+    def fresh(self, trainer: Any, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         """Those of `names` that were logged since the last call."""
         results = compat.training_results(trainer)
         for name in names:
@@ -78,24 +95,13 @@ class LoggedValues:
             if metric is None or metric.has_reset:
                 continue
             is_summed = metric.is_tensor and not metric.meta.on_step
-            value, last = metric.value if is_summed else compat.step_value(metric), self._seen.get(name)
+            value, last = metric.value if is_summed else compat.step_value(metric), self._last.get(name)
             if not isinstance(value, Tensor) or (last and value is last[0]):
                 continue
             size = getattr(metric, "cumulated_batch_size", None)
-            self._seen[name] = (value, size, trainer.current_epoch)
+            self._last[name] = (value, size, trainer.current_epoch)
             if not is_summed:
                 yield name, value
             elif size is not None:  # logged for the epoch alone, so only a weighted sum is kept
                 total, count = last[:2] if last and last[2] == trainer.current_epoch else (0, 0)
                 yield name, (value - total) / (size - count)
-
-
-def objectives(recording: Recording) -> tuple[set[str], set[str]]:
-    """The logged names that hold a loss on which backward was called, and those that are only parts or metrics."""
-    logged = {name: each.item() for name, each in recording.logged.items()}
-    matches = [
-        [name for name, value in logged.items() if math.isclose(value, loss.item(), rel_tol=1e-6)][:1]
-        for loss in recording.backward
-    ]
-    whole = {name for names in matches for name in names}
-    return whole, (set(logged) - whole if matches and all(matches) else set())

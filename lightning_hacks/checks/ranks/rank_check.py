@@ -34,12 +34,11 @@ class RankCheck(Observer):
 
     def reset(self) -> None:
         self._digests: list[str] = []
-        self._collecting = self._has_peers = False
+        self._collecting = False
 
     def begin(self, run: Run) -> None:
-        self._digests = []
-        self._collecting = self._has_peers = distributed.is_active()
-        if not self._has_peers:
+        self._digests, self._collecting = [], distributed.is_active()
+        if not self._collecting:
             raise Skip("there is one process")
 
     def before_batch(self, run: Run) -> None:
@@ -57,11 +56,11 @@ class RankCheck(Observer):
         return True
 
     def close_window(self, run: Run) -> None:
-        if self._has_peers and not run.alone and (run.probing or not run.batches % DRIFT_EVERY):
+        if distributed.is_active() and not run.alone and (run.probing or not run.batches % DRIFT_EVERY):
             self._compare(run, batches_too=run.batches >= 2 ** (BATCHES - 1))
 
     def finish(self, run: Run) -> None:
-        if self._has_peers and run.batches:
+        if distributed.is_active() and run.batches:
             self._compare(run, batches_too=True)
 
     def _compare(self, run: Run, *, batches_too: bool) -> None:

@@ -1,7 +1,7 @@
 """Faults that show only between ranks: replicas that differ, and batches that do not."""
 
 from collections.abc import Mapping, Sequence
-from itertools import combinations
+from itertools import chain, combinations
 
 import numpy as np
 
@@ -36,9 +36,8 @@ RANK_DUPLICATE = Rule(
 
 def judge_drift(sketches: Sequence[Mapping[str, np.ndarray]]) -> Verdict:
     """Compare each rank's sketch of each parameter: its root mean square, then some of its values."""
-    names = [
-        name for name in sketches[0] if all(np.shape(each.get(name, 0)) == sketches[0][name].shape for each in sketches)
-    ]
+    shapes = {name: sketch.shape for name, sketch in sketches[0].items()}
+    names = [name for name in shapes if all(np.shape(each.get(name, 0)) == shapes[name] for each in sketches)]
     tables = {name: np.array([each[name] for each in sketches]) for name in names}
     gaps = {name: _gaps(table) for name, table in tables.items() if np.isfinite(table).all()}
     if not gaps:
@@ -74,6 +73,4 @@ def judge_duplicates(digests: Mapping[int, Sequence[str]]) -> Verdict:
     everyone = len(twins) == len(digests) * (len(digests) - 1) // 2
     who = f"All {len(digests)} ranks" if everyone else f"Ranks {one} and {other}"
     message = f"{who} drew identical batches at each of the {len(digests[one])} steps compared."
-    return RANK_DUPLICATE.finding(
-        message, rank=None if everyone else other, ranks=sorted({r for p in twins for r in p})
-    )
+    return RANK_DUPLICATE.finding(message, rank=None if everyone else other, ranks=sorted(set(chain(*twins))))

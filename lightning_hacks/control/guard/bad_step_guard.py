@@ -67,13 +67,11 @@ class BadStepGuard(Observer):
         """The number of updates skipped so far."""
         self._streak = 0
         self._histories: dict[int, StepHistory] = {}
-        self._patch: ExitStack | None = None
+        self._patch = ExitStack()
         self._release()
 
     def _release(self) -> None:
-        if self._patch is not None:
-            self._patch.close()
-        self._patch = None
+        self._patch.close()
         self._run: Any = None
         self._buffers: Any = None
         self._batches: deque[Any] = deque()
@@ -93,7 +91,7 @@ class BadStepGuard(Observer):
             raise ValueError("BadStepGuard cannot undo a step of LBFGS, which moves the weights between its losses.")
         self._run, self._streak = Recorder.of(trainer).run, 0
         self._sharded = shards.is_sharded(pl_module)
-        self._patch, plugin = ExitStack(), trainer.precision_plugin
+        plugin = trainer.precision_plugin
         self._patch.enter_context(shadow(plugin, "optimizer_step", partial(self._step, plugin.optimizer_step)))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:

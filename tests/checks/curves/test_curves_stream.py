@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_hacks import diagnose
-from lightning_hacks.checks.curves.curve_set import Watch
+from lightning_hacks.checks.curves.curve_set import CurveSet
 from lightning_hacks.checks.curves.rules import stats, summary
 from lightning_hacks.checks.curves.rules.context import Context
+from lightning_hacks.checks.curves.rules.streams import RULES
 from lightning_hacks.checks.curves.rules.summary import points
-from lightning_hacks.checks.curves.streams import RULES
 from lightning_hacks.core.record import Record
 from tests.checks.curves.test_curves import N, T, falling, flattening, noisy, through
 from tests.helpers import alarms
@@ -39,16 +39,16 @@ def facts(record):
 @settings(max_examples=15)
 @given(st.sampled_from(list(FAULTS)), st.lists(st.integers(0, N), max_size=8))
 def test_neither_chunking_nor_a_resume_changes_a_verdict(fault, cuts):
-    watch, record, bounds = Watch(), Record(), [0, *sorted(cuts), N]
-    watch.follow(Context())
-    watch.validate("val_loss", "min")
+    curves, record, bounds = CurveSet(), Record(), [0, *sorted(cuts), N]
+    curves.follow(Context())
+    curves.validate("val_loss", "min")
     for begin, end in pairwise(bounds):
         due = (begin <= VAL_STEP) & (end > VAL_STEP)
         new = points(T[begin:end], FAULTS[fault][begin:end])
-        record.add(watch.push({"loss": new}, points(VAL_STEP[due], VAL[due])))
-        watch = Watch.restore(json.loads(json.dumps(watch.state())))
-    record.add(watch.ending())
-    record.best = watch.val.best
+        record.add(curves.push({"loss": new}, points(VAL_STEP[due], VAL[due])))
+        curves = CurveSet.restore(json.loads(json.dumps(curves.state())))
+    record.add(curves.ending())
+    record.best = curves.val.best
     assert fault in alarms(record)
     assert facts(record) == facts(diagnose(FAULTS[fault], val=VAL, val_step=VAL_STEP))
 

@@ -1,4 +1,4 @@
-"""What the curve rules are told beside the curve, and what those on lasting conditions answer."""
+"""What the curve rules are told beside the curve, and what those on lasting conditions return."""
 
 import math
 import re
@@ -11,6 +11,9 @@ from lightning_hacks.core.metric_names import words
 _OPPONENTS = frozenset({"gen", "generator", "disc", "discriminator", "critic", "adv", "adversarial", "gan", "actor"})
 _PLAYER = re.compile(r"(?<![a-z])([gd][_/-]?loss|loss[_/-]?[gd]|err[gd])(?![a-z])", re.IGNORECASE)
 _NEVER_NEGATIVE = frozenset({"mse", "rmse", "mae", "bce", "ce", "xent", "crossentropy", "huber"})
+_SIGNED = frozenset({"log", "neg", "negative", "db", "diff", "delta"})
+MAX_CLASSES = 10**6  # above the size of any usual vocabulary
+LN_K_ROUNDING, LN_K_GAP = 0.004, 0.1  # a typed ln K may be off by this much, and by this share of its gap to ln(K + 1)
 
 
 class Chance(NamedTuple):
@@ -42,28 +45,26 @@ class Context:
     per_epoch: bool = False
     """Whether each point stands for a whole epoch, so that a few of them make a run."""
     has_ended: bool = False
-    """Whether this is the last look, so that there is no more to wait for."""
+    """Whether the run is over, so that there is no more to wait for."""
+
+    def __post_init__(self) -> None:
+        """Add what the name tells."""
+        found = set(words(self.name))
+        self.adversarial |= bool(_PLAYER.search(self.name) or found & _OPPONENTS)
+        self.non_negative |= bool(found & _NEVER_NEGATIVE) and not found & _SIGNED
 
     def set_chance(self, chance: float) -> None:
         """A loss with a chance level is a cross-entropy or a distance, so it cannot be negative either."""
-        classes = round(math.exp(min(chance, 20)))
-        is_ln_k = 2 <= classes <= 10**6 and abs(math.log(classes) - chance) < min(0.004, 0.1 / classes)
+        classes = round(math.exp(min(chance, math.log(MAX_CLASSES + 1))))
+        is_ln_k = 2 <= classes <= MAX_CLASSES and abs(math.log(classes) - chance) < min(
+            LN_K_ROUNDING, LN_K_GAP / classes
+        )
         meaning = f"chance for {classes} classes" if is_ln_k else "what a model scores by ignoring its input"
         self.chance, self.chances, self.non_negative = chance, [Chance(chance, 0.0, meaning)], True
 
 
 class Episode(NamedTuple):
-    """A condition that has held from the step `since`, and is over once the loss is below `ends_below`."""
+    """A condition that has held from the step `finding.evidence["since"]`, and is over below `ends_below`."""
 
     finding: Finding
-    since: int
     ends_below: float = math.inf
-
-
-def sounds_adversarial(name: str) -> bool:
-    return bool(_PLAYER.search(name)) or not _OPPONENTS.isdisjoint(words(name))
-
-
-def sounds_non_negative(name: str) -> bool:
-    found = set(words(name))
-    return bool(found & _NEVER_NEGATIVE) and not found & {"log", "neg", "negative", "db", "diff", "delta"}

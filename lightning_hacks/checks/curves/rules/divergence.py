@@ -8,7 +8,7 @@ import numpy as np
 from lightning_hacks.checks.curves.rules import stats
 from lightning_hacks.checks.curves.rules.context import Context, Episode
 from lightning_hacks.checks.curves.rules.schedule import was_restarted
-from lightning_hacks.checks.curves.rules.summary import FIRST, LAST, MEAN, RATE, VALUE, Curve
+from lightning_hacks.checks.curves.rules.summary import FIRST, LAST, MEAN, PARTS, RATE, VALUE, Curve
 from lightning_hacks.core.findings import Finding, Rule
 from lightning_hacks.core.symptoms import STALLED
 
@@ -26,12 +26,14 @@ DIVERGENCE = Rule(
 MIN_POINTS = 16  # a blow-up in the first few steps often settles by itself
 SETTLED = 96  # points before which a dip may be a run of easy batches or the first trough of a wave, and no best level
 SHORT_RUN = 32  # the same for a run that has ended, so that nothing more will tell
-SUDDEN, LAST_GASP = 32, 3  # points that show a blow-up too fresh for the bins, and the same at the end of a run
+SUDDEN, SUDDEN_AT_END = 32, 3  # points that show a blow-up too fresh for the bins, and the same at the end of a run
 BLOWN_UP = 2  # times the first loss
 BLOWN_UP_IN_A_GAME = 5  # a healthy generator's loss rises severalfold while its critic learns
 RELAPSE, GIVEN_BACK = 1.3, 1 / 3  # times the best level, and the share of the whole fall that this undoes
 FAR_RELAPSE, FAR_GIVEN_BACK = 5, 0.05  # the same for a loss that had fallen by orders of magnitude
 BEYOND_NOISE = 5  # standard deviations; the best of 16 levels is about two below their mean
+LATELY, LUCKY = 64, 0.05  # a first loss is no lucky batch if it is below all but this share of so many recent ones
+FIRST_NOISE, FIRST_SKEW = 4, 5  # margins on the noise of that one batch, and on its square for tiny batches' long tail
 
 
 def divergence(curve: Curve, context: Context) -> Episode | None:
@@ -40,11 +42,11 @@ def divergence(curve: Curve, context: Context) -> Episode | None:
         return _in_few_epochs(curve, context)
     if curve.count < MIN_POINTS:
         return None
-    width = max(4, len(means) // 16)
+    width = max(4, len(means) // PARTS)
     levels = stats.row_medians(means[len(means) % width :].reshape(-1, width))
     held = max(2, len(levels) // 8)
     now, first, best = float(levels[-held:].min()), float(curve.opening[VALUE, 0]), float(levels.min())
-    latest = curve.tails[0][VALUE, -(LAST_GASP if context.has_ended else SUDDEN) :]
+    latest = curve.tails[0][VALUE, -(SUDDEN_AT_END if context.has_ended else SUDDEN) :]
     if latest.min() > BLOWN_UP_IN_A_GAME * max(now, curve.opening[VALUE].max()) > 0:
         now = levels[-1] = latest.min()
     if now <= first and now - best <= (RELAPSE - 1) * best:
@@ -52,31 +54,28 @@ def divergence(curve: Curve, context: Context) -> Episode | None:
     if _has_blown_up(curve, context, first, now):
         low, whence = first, "it began with"
     elif not context.adversarial and _has_relapsed(curve, context, best, now, width):
-        low, whence = (
-            best,
-            f"it had reached by step {curve.bins[LAST, (levels.argmin() + 1 - len(levels)) * width - 1]:.0f}",
-        )
+        best_step = curve.bins[LAST, (levels.argmin() + 1 - len(levels)) * width - 1]
+        low, whence = best, f"it had reached by step {best_step:.0f}"
     else:
         return None
     halfway = math.sqrt(low * now) if low > 0 else (low + now) / 2
     below = np.flatnonzero(levels < halfway)
     since = int(curve.bins[FIRST, min(-1, (below[-1] + 1 - len(levels)) * width)] if len(below) else curve.start)
-    finding = _finding(curve, context, since, levels[-1], low, whence)
-    return Episode(finding, since, min(halfway, low + abs(low) / 4))
+    return Episode(_finding(curve, context, since, levels[-1], low, whence), min(halfway, low + abs(low) / 4))
 
 
 def _in_few_epochs(curve: Curve, context: Context) -> Episode | None:
     """The mean of an epoch is a level of its own, with little noise."""
-    if curve.count <= LAST_GASP:
+    if curve.count <= SUDDEN_AT_END:
         return None
     means, steps = curve.bins[[MEAN, FIRST]]
     at = 0 if context.adversarial else int(means.argmin())
-    low, now, factor = means[at], means[-LAST_GASP:].min(), BLOWN_UP_IN_A_GAME if context.adversarial else BLOWN_UP
+    low, now, factor = means[at], means[-SUDDEN_AT_END:].min(), BLOWN_UP_IN_A_GAME if context.adversarial else BLOWN_UP
     is_large = 0 < factor * low <= now and now - low > GIVEN_BACK * (means[0] - low)
     if not is_large or (now < means[0] and was_restarted(curve.bins[RATE])):
         return None
     since, whence = int(steps[at + (means[at:] >= factor * low).argmax()]), f"it had at step {steps[at]:.0f}"
-    return Episode(_finding(curve, context, since, means[-1], low, whence), since)
+    return Episode(_finding(curve, context, since, means[-1], low, whence))
 
 
 def _finding(curve: Curve, context: Context, since: int, level: float, low: float, whence: str) -> Finding:
@@ -91,9 +90,9 @@ def _has_blown_up(curve: Curve, context: Context, first: float, now: float) -> b
     if first <= 0 or now < factor * first:
         return False
     recent = curve.tails[0][VALUE]
-    is_apart = first < stats.quantile(recent[-64:], 0.05) or now > factor * curve.opening[VALUE].max()
-    noise = stats.noise(curve.relative(recent))  # tiny batches have a long tail of lucky ones, hence the square
-    return is_apart and _rise(curve, first, now) > max(4 * noise, 5 * noise**2)
+    is_apart = first < stats.quantile(recent[-LATELY:], LUCKY) or now > factor * curve.opening[VALUE].max()
+    noise = stats.noise(curve.relative(recent))
+    return is_apart and _rise(curve, first, now) > max(FIRST_NOISE * noise, FIRST_SKEW * noise**2)
 
 
 def _rise(curve: Curve, low: float, high: float) -> float:
@@ -103,11 +102,10 @@ def _rise(curve: Curve, low: float, high: float) -> float:
 def _has_relapsed(curve: Curve, context: Context, best: float, now: float, width: int) -> bool:
     if curve.count < (SHORT_RUN if context.has_ended else SETTLED):
         return False
-    rise, fall, means = now - best, curve.first - best, curve.bins[MEAN]
-    unit = curve.unit(best)
-    is_large = rise > max((RELAPSE - 1) * unit, GIVEN_BACK * fall) or rise > max(
-        (FAR_RELAPSE - 1) * unit, FAR_GIVEN_BACK * fall
-    )
+    rise, fall, unit = now - best, curve.first - best, curve.unit(best)
+    least = max((RELAPSE - 1) * unit, GIVEN_BACK * fall)
+    is_large = rise > min(least, max((FAR_RELAPSE - 1) * unit, FAR_GIVEN_BACK * fall))
     if not is_large or (now < curve.first and was_restarted(curve.bins[RATE])):
         return False
-    return _rise(curve, best, now) > BEYOND_NOISE * 1.25 * stats.noise(curve.relative(means)) / math.sqrt(width)
+    error = stats.MEDIAN_ERROR * stats.noise(curve.relative(curve.bins[MEAN])) / math.sqrt(width)
+    return _rise(curve, best, now) > BEYOND_NOISE * error

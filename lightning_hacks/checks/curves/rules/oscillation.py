@@ -1,13 +1,13 @@
 """A loss that goes up and down by more than its batches account for."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_hacks.checks.curves.rules import stats
 from lightning_hacks.checks.curves.rules.context import Context, Episode
-from lightning_hacks.checks.curves.rules.summary import LR, STEP, VALUE, ZOOM, Curve
+from lightning_hacks.checks.curves.rules.summary import LR, PARTS, STEP, VALUE, ZOOM, Curve
 from lightning_hacks.core.findings import Rule
 
 OSCILLATION = Rule(
@@ -21,17 +21,23 @@ OSCILLATION = Rule(
     explains=("plateau", "loss-spike"),
 )
 
-MIN_POINTS = 48  # with fewer, white noise passes the tests below more than once in 10,000 looks
+MIN_POINTS = 48  # with fewer, white noise passes the tests below more than once in 10,000 windows
 WINDOW = 384  # points of one scale that are examined
 ZIGZAG, ZIGZAG_ERRORS = -0.5, 5  # correlation of neighbours, and its standard errors from white noise
 FEW_WAVES_SHARE = 0.7  # smoothed noise puts half of its variance in a few slow cycles by accident, as do few points
 FEW_POINTS = 80  # batch noise in a real run reached WAVE_SHARE in 52 points
 WAVE_SHARE = 0.5  # of the variance around the trend that one frequency must hold
 MIN_CYCLES = 4  # a wandering curve often shows two or three
-MIN_AMPLITUDE = 0.1  # of the level, from trough to crest
+MIN_POWER = 0.1**2 / 8  # the variance of a sine that spans a tenth of the level from trough to crest
+MIN_PERIOD = 2.9  # points: three, less rounding; a period of two is a zigzag
+UNEVEN = 0.02  # of the power in a window's strongest third, that its weakest must hold: a margin from a step or kink
+MIN_SWINGS = 3  # the fewest crests with two periods between them
 SWING = 0.35  # the least rise of an irregular swing, as a logarithm: about 40%
 BEYOND_NOISE = 6  # standard deviations: the whole range of a few hundred normal values
 MIN_UNDONE = 0.05  # of the whole fall, so that wobbles around nothing do not count
+SAME_PERIOD = 0.1  # a period within this share of an epoch is the epoch, since four cycles fix it only roughly
+PEAK_BINS, OFF_PEAK = 6, 0.1  # a plain wave has all but this share of its power so close to its padded spectrum's peak
+MIN_LAG = 3  # differencing by itself correlates nearer points
 REPEATS = 0.6  # correlation of a jagged curve with itself an epoch later that marks a fixed order of batches
 SMOOTH = 0.5  # correlation of successive changes: -0.5 for a pattern of batches, 0 for a sawtooth, near 1 for a wave
 
@@ -45,19 +51,19 @@ class Motion(NamedTuple):
 def oscillation(curve: Curve, context: Context, scale: int) -> Episode | None:
     """Examine one of the curve's tails, less the steep start of the run."""
     tail = curve.tails[scale]
-    tail = tail[:, -min(WINDOW, curve.count // ZOOM**scale * 15 // 16) or None :]
+    tail = tail[:, -min(WINDOW, curve.count // ZOOM**scale * (PARTS - 1) // PARTS) or None :]
     if tail.shape[1] < MIN_POINTS:
         return None
     values = curve.relative(tail[VALUE])
     rest = stats.detrended(values)
-    if (power := rest @ rest) < len(rest) * MIN_AMPLITUDE**2 / 8:
+    if (power := rest @ rest) < len(rest) * MIN_POWER:
         return None
     noise = stats.roughness(curve.relative(curve.tails[0][VALUE, -WINDOW:])) / math.sqrt(ZOOM**scale)
     if scale == 0 and len(zigzag := _zigzag(values, rest)):
         motion: Motion | None = Motion("zigzags", 2)
         tail, rest = tail[:, -len(zigzag) :], zigzag
-    elif (scale and power < 4 * len(rest) * noise**2) or _is_cyclic(tail[LR]):
-        return None  # averaging a pattern of batches leaves a slow beat, no larger than averaged noise
+    elif (scale and power < len(rest) * (2 * noise) ** 2) or _is_cyclic(tail[LR]):
+        return None  # averaging a pattern of batches leaves a slow beat, within twice the averaged noise
     else:
         motion = _wave(rest) or _swings(values, noise)
     if motion is None or _is_batch_order(context, scale, rest, motion):
@@ -69,7 +75,7 @@ def _zigzag(values: np.ndarray, rest: np.ndarray) -> np.ndarray:
     """The detrended window if it zigzags, or else its later half, since a larger transient can drown the whole."""
     for part in (rest, stats.detrended(values[-max(MIN_POINTS, len(values) // 2) :])):
         power, least = part @ part, min(ZIGZAG, -ZIGZAG_ERRORS / math.sqrt(len(part)))
-        is_zigzag = power >= len(part) * MIN_AMPLITUDE**2 / 8 and part[1:] @ part[:-1] < least * power
+        is_zigzag = power >= len(part) * MIN_POWER and part[1:] @ part[:-1] < least * power
         if is_zigzag and not _outruns(values[-len(part) :], part):
             return part
     return rest[:0]
@@ -87,11 +93,11 @@ def _wave(rest: np.ndarray) -> Motion | None:
     cycles = int(power.argmax())
     near = power[cycles - 1 : cycles + 2]
     share = WAVE_SHARE if cycles > MIN_CYCLES + 1 and len(rest) >= FEW_POINTS else FEW_WAVES_SHARE
-    if cycles < MIN_CYCLES or cycles > len(rest) / 2.9 or near.sum() < share * power.sum():
+    if cycles < MIN_CYCLES or cycles > len(rest) / MIN_PERIOD or near.sum() < share * power.sum():
         return None
     # A step or a kink puts its power at the lowest frequencies, and all of it in one part of the window.
     thirds = (rest[: len(rest) // 3 * 3].reshape(3, -1) ** 2).sum(1)
-    if thirds.min() < 0.02 * thirds.max():
+    if thirds.min() < UNEVEN * thirds.max():
         return None
     return Motion("moves in waves", len(rest) / (near @ np.arange(cycles - 1, cycles + 2) / near.sum()))
 
@@ -111,7 +117,7 @@ def _swings(values: np.ndarray, noise: float) -> Motion | None:
                 crests.append(at)
                 rises.append(extreme - trough)
             trough, extreme, sign = extreme, value, -sign
-    if len(crests) < 3 or sorted(rises)[-2] < SWING:
+    if len(crests) < MIN_SWINGS or sorted(rises)[-2] < SWING:
         return None
     return Motion("swings", (crests[-1] - crests[0]) / (len(crests) - 1))
 
@@ -126,16 +132,16 @@ def _is_batch_order(context: Context, scale: int, rest: np.ndarray, motion: Moti
     """Whether batches that come in a fixed order account for the motion."""
     if (epoch := context.epoch_points or 0) > 1:
         per_epoch = epoch / (motion.period * ZOOM**scale)
-        if abs(per_epoch - 1) < 0.1 or (per_epoch > 1 and epoch <= ZOOM):
+        if abs(per_epoch - 1) < SAME_PERIOD or (per_epoch > 1 and epoch <= ZOOM):
             return True
     changes = np.diff(rest)
     if changes[1:] @ changes[:-1] > SMOOTH * (changes @ changes):
         return False
     power = np.abs(np.fft.rfft(changes - changes.mean(), 2 * len(changes))) ** 2
     top = int(power.argmax())
-    power[max(0, top - 6) : top + 7], whole = 0, power.sum()
+    power[max(0, top - PEAK_BINS) : top + PEAK_BINS + 1], whole = 0, power.sum()
     echo = np.fft.irfft(power)[: len(changes) // 3]
-    return power.sum() > 0.1 * whole and echo[3:].max() > REPEATS * echo[0]
+    return power.sum() > OFF_PEAK * whole and echo[MIN_LAG:].max() > REPEATS * echo[0]
 
 
 def _describe(curve: Curve, context: Context, tail: np.ndarray, motion: Motion) -> Episode | None:
@@ -145,14 +151,9 @@ def _describe(curve: Curve, context: Context, tail: np.ndarray, motion: Motion) 
     if amplitude < MIN_UNDONE * (curve.first - level):
         return None
     period = motion.period * (steps[-1] - steps[0]) / (len(steps) - 1)
-    finding = OSCILLATION.finding(
+    message = (
         f"{context.name} {motion.kind} with a period of about {period:,.0f} steps, by {amplitude:.3g} from trough to "
-        f"crest around a level of {level:.3g}.",
-        subject=context.name,
-        step=curve.now,
-        since=int(steps[0]),
-        period=period,
-        amplitude=amplitude,
-        level=level,
+        f"crest around a level of {level:.3g}."
     )
-    return Episode(finding, int(steps[0]))
+    evidence: dict[str, Any] = {"since": int(steps[0]), "period": period, "amplitude": amplitude, "level": level}
+    return Episode(OSCILLATION.finding(message, subject=context.name, step=curve.now, **evidence))

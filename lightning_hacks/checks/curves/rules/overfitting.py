@@ -1,6 +1,7 @@
 """Validation that gets worse while training gets better."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ WORSE_SCORE = 0.03  # for a score such as accuracy, which moves less
 BEYOND_NOISE = 4  # standard errors; the best level is picked from many, so it is low by about two
 STEADY_NOISE = 8  # values from which the steep start no longer passes for noise, and levels are of two or more
 FEW_CHECKS = 1.5  # times as much must be lost before then, since the noise is barely known
+LOWISH = 0.3  # the quantile of the latest values that stands for them, so that a few bad ones raise no alarm
 TRAIN_GAIN = 0.05  # of its level that the training loss must have gained meanwhile
 
 
@@ -36,7 +38,7 @@ def overfitting(val: Curve, train: Curve, name: str, sign: int, best: tuple[floa
     width = max(1 + (len(means) >= STEADY_NOISE), len(means) // 10)
     levels = stats.row_medians(np.lib.stride_tricks.sliding_window_view(means, width))
     at, held = int(levels.argmin()), max(3, len(means) // 10)
-    low, now = float(levels[at]), stats.quantile(means[-held:], 0.3)
+    low, now = float(levels[at]), stats.quantile(means[-held:], LOWISH)
     least = (WORSE if sign > 0 else WORSE_SCORE) * abs(low) * (1 if len(means) >= STEADY_NOISE else FEW_CHECKS)
     if at + width + held > len(means) or now - low <= least:
         return None
@@ -46,25 +48,20 @@ def overfitting(val: Curve, train: Curve, name: str, sign: int, best: tuple[floa
         return None
     if not (fall := _training_fall(train, since)):
         return None
-    finding = OVERFITTING.finding(
+    message = (
         f"{name} was best at step {best[1]} ({best[0]:.4g}) and is now {sign * means[-1]:.4g}, while the training loss "
-        f"went on from {fall[0]:.4g} to {fall[1]:.4g}.",
-        subject=name,
-        step=val.now,
-        since=since,
-        best=best[0],
-        best_step=best[1],
-        level=sign * now,
+        f"went on from {fall[0]:.4g} to {fall[1]:.4g}."
     )
-    return Episode(finding, since)
+    evidence: dict[str, Any] = {"since": since, "best": best[0], "best_step": best[1], "level": sign * now}
+    return Episode(OVERFITTING.finding(message, subject=name, step=val.now, **evidence))
 
 
 def _training_fall(train: Curve, since: int) -> tuple[float, float] | None:
     """The training loss around the step `since` and now, if it fell between them."""
     means = train.bins[MEAN]
-    at, reach = int(train.bins[FIRST].searchsorted(since)), max(1, len(means) // 12)
+    at, radius = int(train.bins[FIRST].searchsorted(since)), max(1, len(means) // 12)
     if at >= len(means) or len(means) < MIN_CHECKS:
         return None
-    then, now = stats.median(means[max(0, at - reach) : at + reach]), stats.median(means[-reach:])
-    error = stats.noise(means) * math.sqrt(2 / reach)
+    then, now = stats.median(means[max(0, at - radius) : at + radius]), stats.median(means[-radius:])
+    error = stats.noise(means) * math.sqrt(2 / radius)
     return (then, now) if then - now > max(TRAIN_GAIN * abs(then), 2 * error) else None

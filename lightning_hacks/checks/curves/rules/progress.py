@@ -54,25 +54,28 @@ FEW_EPOCHS = 10  # the same for the means of whole epochs, once the run has ende
 MIN_CHECKS = 5  # validations that show a slope
 MIN_STRETCH = 8  # points from which a slope's own error can be told
 FLAT = 0.0175  # of the level per doubling of the run; real runs end flat at up to 1.4%, and healthy at 2.2% or more
+RISING = 4 * FLAT  # a loss that climbs this fast is not flat; a margin between drift and divergence
 SURE = 1.5  # standard errors by which the gain must stay under FLAT
 BLURRED = 0.0175  # the largest standard error of the gain with which the training loss alone may be called flat
-BLURRED_AT_END = 0.03  # the same for the last look, which is taken once and so can afford more doubt
+BLURRED_AT_END = 0.03  # the same at the end of the run, which is judged once and so can afford more doubt
 ELBOW = 3  # how much faster the curve fell just before a short flat stretch, for that to stand out from noise
 SIGNIFICANT = 3  # standard errors: a one-sided false-alarm rate near 0.5% with a dozen groups
 STEADY = 0.08  # a gain that is this share of the whole fall is progress, however small beside the level
 CREEP = 0.008  # of the level: until the run ends, a sure gain of this much may be the slow middle of a healthy one
 PLANNED_SHARE = 0.15  # of the planned run that must be flat before it counts as waste
-SLOW_START = 100  # steps that a healthy model may take to get going, up to half of the planned run
+SLOW_START = 100  # steps that a healthy model may take to get going
+SLOW_SHARE, SLOW_SHARE_AT_END = 0.5, 0.3  # of the run: caps on that, so that a short run can be judged at all
 UNPLANNED, UNPLANNED_START = 64, 512  # points to wait in a run of unknown length, if it has fallen and if not
 LONG = 5000  # steps that are waste in any plan, such as a max_epochs that is never meant to be reached
 NEAR_CHANCE = 0.02  # of chance; a loss this far below has begun to learn
-ROUGH = 0.25  # the largest relative error of an estimated chance level that is still of use
+EXACT, ROUGH = 0.01, 0.25  # relative errors of a chance level: past the first it is "about", past the second useless
+TOO_NOISY = 3  # times the nearness to chance: a gain with a larger standard error could hide real learning
 ROUND_CHANCES = [Chance(math.log(k), 0.0, f"chance for {k} classes") for k in (2, 10, 100, 1000)]  # the usual counts
 NEAR_LN_K = 0.005  # of ln K: under a 2% chance of a match by accident, for a level anywhere from 0.1 to 10
 STALLED, CONVERGED = 0.75, 0.1  # shares of the first loss that are left; between them the curve cannot tell
 NOTHING = 0.01  # of the first loss
 OPENING = 0.25  # of the run so far
-AT_ONCE = 100  # steps, or 2% of the planned run if that is more
+AT_ONCE, AT_ONCE_SHARE = 100, 0.02  # steps, or this share of the planned run if that is more
 DECAYED, WARMED = 0.5, 0.8  # shares of the highest learning rate so far
 
 
@@ -82,21 +85,12 @@ def plateau(curve: Curve, context: Context, val: Curve | None = None) -> Episode
         return None
     since, fit = found
     share, fall = curve.share(since), curve.first - fit.level
-    state, reading = _reading(curve, context, fit, since)
-    finding = PLATEAU.finding(
-        f"{context.name} has been flat at {fit.level:.4g} since step {since}, which is {share:.0%} of the run so far. "
-        + reading,
-        subject=context.name,
-        step=curve.now,
-        fix=FIXES.get(state or ""),
-        since=since,
-        level=fit.level,
-        flat_share=share,
-        fall=fall,
-        state=state,
-    )
-    drop = min(2 * FLAT * curve.unit(fit.level), abs(fall) / 4)
-    return Episode(finding, since, fit.level - drop)
+    state, explanation = _stalled_or_converged(curve, context, fit, since)
+    message = f"{context.name} has been flat at {fit.level:.4g} since step {since}, "
+    message += f"which is {share:.0%} of the run so far. {explanation}"
+    evidence: dict[str, Any] = {"since": since, "level": fit.level, "flat_share": share, "fall": fall, "state": state}
+    finding = PLATEAU.finding(message, subject=context.name, step=curve.now, fix=FIXES.get(state or ""), **evidence)
+    return Episode(finding, fit.level - min(2 * FLAT * curve.unit(fit.level), abs(fall) / 4))
 
 
 def at_chance(curve: Curve, context: Context) -> Episode | None:
@@ -104,22 +98,22 @@ def at_chance(curve: Curve, context: Context) -> Episode | None:
     begin, rough = curve.bins.shape[1] // 8, curve.level
     levels, near = (context.chances, NEAR_CHANCE) if context.chance else (ROUND_CHANCES, NEAR_LN_K)
     levels = [each for each in levels if abs(rough - each.value) < each.value / 2 and each.error < ROUGH * each.value]
-    if not levels or not _counts(curve, context, begin):
+    if not levels or not _is_progress_due(curve, context, begin):
         return None
     fit, late = _fit(curve, begin), _fit(curve, 4 * begin)
     is_falling = any(each.gain > max(FLAT * each.level, SIGNIFICANT * each.error) for each in (fit, late))
-    if is_falling or fit.error > 3 * near * fit.level:
+    if is_falling or fit.error > TOO_NOISY * near * fit.level:
         return None
     for chance, error, meaning in levels:
         slack = near * chance + (2 * math.hypot(error, late.error / 2) if context.chance else 0)
         is_leaving = fit.gain > SIGNIFICANT * fit.error and late.level < (1 - NEAR_LN_K) * chance - 2 * error
         if not is_leaving and -slack < late.level - chance < (2 if context.chance else 1) * slack:
-            since, about = _onset(curve, begin, fit), "about " * (error > 0.01 * chance)
+            since, about = _onset(curve, begin, fit), "about " * (error > EXACT * chance)
             message = f"{context.name} has sat at {late.level:#.3g} since step {since}, "
             message += f"and {about}{chance:#.3g} is {meaning}."
             evidence: dict[str, Any] = {"since": since, "level": late.level, "chance": chance}
             finding = AT_CHANCE.finding(message, subject=context.name, step=curve.now, **evidence)
-            return Episode(finding, since, late.level - 2 * NEAR_CHANCE * chance)
+            return Episode(finding, late.level - 2 * NEAR_CHANCE * chance)
     return None
 
 
@@ -137,30 +131,31 @@ def vanished_at(curve: Curve, context: Context) -> int | None:
     if curve.count < MIN_POINTS or nothing <= 0 or curve.level > nothing or curve.bins[LOW].min() < 0:
         return None
     step = int(curve.bins[FIRST, (curve.bins[MEAN] <= nothing).argmax()])
-    return step if step <= max(AT_ONCE, 0.02 * (context.total_steps or 0)) else None
+    return step if step <= max(AT_ONCE, AT_ONCE_SHARE * (context.total_steps or 0)) else None
 
 
 def _flat_stretch(curve: Curve, context: Context, val: Curve | None) -> tuple[int, stats.Slope] | None:
     """The longest of the last 7/8, 3/4 and 1/2 of the run that is flat. Noise needs the longer ones."""
     ages = curve.bins[LAST] - curve.start
     eighth, quarter, half = ages.searchsorted([ages[-1] / 8, ages[-1] / 4, ages[-1] / 2])
-    if curve.count < _fewest(context) or len(ages) - half < min(stats.GROUPS, curve.count // 3):
+    needed = min(stats.GROUPS, curve.count // 3)  # bins in the later half, for a slope
+    if curve.count < _fewest(context) or len(ages) - half < needed:
         return None
     late = _fit(curve, half)
     if late.gain - 2 * late.error > FLAT * curve.unit(late.level):
         return None
     # The loss rises after each restart of a schedule, so only a stretch of several cycles says anything.
     for begin in (eighth,) if was_restarted(curve.bins[RATE]) else (eighth, quarter, half):
-        if not _counts(curve, context, begin):
+        if not _is_progress_due(curve, context, begin):
             continue
         fit, held_out = _fit(curve, begin), _held_out_gain(val, curve.bins[FIRST, begin], context)
         unit = curve.unit(fit.level)
         worthwhile = min(STEADY * abs(curve.first - fit.level), math.inf if context.has_ended else CREEP * unit)
         is_steady = fit.gain > max(SIGNIFICANT * fit.error, worthwhile)
-        is_rising = -fit.gain - 2 * fit.error > 4 * FLAT * unit
+        is_rising = -fit.gain - 2 * fit.error > RISING * unit
         if is_steady or is_rising or held_out > FLAT or fit.gain > max(FLAT * unit, SURE * fit.error):
             continue
-        # No gain shows. In much noise that happens by luck at one look or another, so only validation can bear it out.
+        # No gain shows. In much noise that happens by luck sooner or later, so only validation can bear it out.
         is_sure = fit.gain + SURE * fit.error <= FLAT * unit
         is_elbow = begin == half and _fit(curve, quarter).gain > ELBOW * (FLAT * unit + fit.error)
         blurred = BLURRED_AT_END if context.has_ended else BLURRED
@@ -173,7 +168,7 @@ def _held_out_gain(val: Curve | None, since: float, context: Context) -> float:
     """Validation's gain per doubling as a share of its level, or NaN if it is too short or too noisy to tell."""
     if val is None or val.count < MIN_CHECKS:
         return math.nan
-    if not context.has_ended:  # there is time to wait, so reach back rather than judge without validation
+    if not context.has_ended:  # there is time to wait, so go further back rather than judge without validation
         since = min(since, val.bins[LAST, -MIN_CHECKS])
     if (bins := val.bins[:, val.bins[LAST] >= since]).shape[1] < MIN_CHECKS:
         return math.nan
@@ -182,7 +177,7 @@ def _held_out_gain(val: Curve | None, since: float, context: Context) -> float:
     return fit.gain / abs(fit.level) if is_plain and fit.level else math.nan
 
 
-def _counts(curve: Curve, context: Context, begin: int) -> bool:
+def _is_progress_due(curve: Curve, context: Context, begin: int) -> bool:
     """Whether the stretch from this bin on is long enough, and run at a rate high enough, for progress to be due."""
     if curve.count < _fewest(context) or curve.bins.shape[1] - begin < MIN_STRETCH:
         return False
@@ -202,7 +197,7 @@ def _fewest(context: Context) -> int:
 def _is_long(curve: Curve, context: Context, length: float) -> bool:
     planned = curve.now - curve.start if context.has_ended else context.total_steps
     if planned:
-        slow_start = min(SLOW_START, planned * (0.3 if context.has_ended else 0.5))
+        slow_start = min(SLOW_START, planned * (SLOW_SHARE_AT_END if context.has_ended else SLOW_SHARE))
         return length >= min(max(PLANNED_SHARE * planned, slow_start), LONG)
     has_fallen = curve.first - curve.level > (1 - STALLED) * abs(curve.first)
     return curve.count >= (UNPLANNED if has_fallen else UNPLANNED_START)
@@ -221,13 +216,14 @@ def _onset(curve: Curve, begin: int, fit: stats.Slope) -> int:
     return int(curve.bins[FIRST, excess.argmin()])
 
 
-def _reading(curve: Curve, context: Context, fit: stats.Slope, since: int) -> tuple[str | None, str]:
+def _stalled_or_converged(curve: Curve, context: Context, fit: stats.Slope, since: int) -> tuple[str | None, str]:
     """Stalled or converged, where the distance from the start or a cut in the learning rate tells."""
     start, rates = min(curve.first, context.chance or math.inf), curve.bins[RATE, curve.bins[FIRST] >= since]
+    last_quarter = rates[-len(rates) // 4 :]
     if start > 0 and fit.level > STALLED * start:
         return "stalled", "It has stalled, having learned next to nothing."
     if start > 0 and 0 <= fit.level < CONVERGED * start:
         return "converged", f"It has converged, at {fit.level / start:.1%} of the {start:.3g} it began with."
-    if rates[-len(rates) // 4] <= DECAYED * rates[0]:
+    if last_quarter[0] <= DECAYED * rates[0]:
         return "converged", "It has converged: a lower learning rate did not move it."
     return None, f"It began at {curve.first:.3g}; the curve alone cannot tell a stall from the floor of the task."

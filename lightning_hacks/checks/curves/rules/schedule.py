@@ -24,9 +24,13 @@ PER_EPOCH = "If the schedule counts steps, set 'interval': 'step' in the lr_sche
 
 MIN_POINTS = 16
 DEAD = 0.01  # of the highest rate; step decays end here, but only after half of the run or more
+SLACK = 1.01  # so that a rate that decays to exactly DEAD counts, whatever the rounding
+DEAD_FOR = 0.5  # of a planned run so far: the rate must have been dead for as long as it was alive
 EARLY = 0.2  # of the run: the latest that a dead rate is blamed on the interval
 LATE, PEAKED = 0.6, 0.55  # of the planned run: when to judge, and the latest peak; one cycle peaks by half-way
 GROWTH = 1.2  # of the rate over the last half of the run so far
+ROUNDING = 1e-9  # relative; the means of equal rates may differ in their last digits
+UNEVEN = 0.6  # of the mean rise per bin: a margin between a steady ramp and stairs
 RESTART = 1.5  # a rise in the rate by this factor accounts for a rise in the loss
 MISFIT = 3  # times too long or short for its interval that a schedule must be, beyond ending a run early
 
@@ -41,11 +45,11 @@ def schedule(curve: Curve, context: Context) -> Finding | None:
 
 
 def _dead(curve: Curve, context: Context, rates: np.ndarray, steps: np.ndarray) -> Finding | None:
-    alive = np.flatnonzero(rates > DEAD * 1.01 * rates.max())
+    alive = np.flatnonzero(rates > DEAD * SLACK * rates.max())
     if context.stepped_per_epoch or not len(alive) or alive[-1] + 1 == len(rates):
         return None
     since, planned = int(steps[alive[-1] + 1]), context.total_steps
-    if curve.share(since) < (0.5 if planned else 1 - EARLY) or (planned and since > EARLY * planned):
+    if curve.share(since) < (DEAD_FOR if planned else 1 - EARLY) or (planned and since > EARLY * planned):
         return None
     of_run = f" of {planned}" if planned else ""
     message = (
@@ -58,13 +62,12 @@ def _dead(curve: Curve, context: Context, rates: np.ndarray, steps: np.ndarray) 
 def _still_warming(curve: Curve, context: Context, rates: np.ndarray, steps: np.ndarray) -> Finding | None:
     """Only the plan tells an endless warm-up from a long one, and only a staircase points at the interval."""
     planned, half = context.total_steps, len(rates) // 2
-    if not planned or curve.now < LATE * planned or (rates[1:] < rates[:-1] * (1 - 1e-9)).any():
+    if not planned or curve.now < LATE * planned or (rates[1:] < rates[:-1] * (1 - ROUNDING)).any():
         return None
     if rates[-1] < GROWTH * rates[half] or steps[rates.argmax()] < PEAKED * planned:
         return None
-    is_stairs = (rates[1:] == rates[:-1]).any() or not np.allclose(
-        np.diff(rates), np.diff(rates).mean(), rtol=0.6, atol=0
-    )
+    rises = np.diff(rates)
+    is_stairs = not rises.all() or not np.allclose(rises, rises.mean(), rtol=UNEVEN, atol=0)
     message = (
         f"The learning rate is still rising at step {curve.now} of {planned}, from {rates[0]:.3g} to {rates[-1]:.3g}. "
         "The warm-up takes up most of the run."

@@ -5,21 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_hacks.checks.curves.rules import stats
+from lightning_hacks.checks.curves.rules import stats, summary
 from lightning_hacks.checks.curves.rules.schedule import RESTART
-from lightning_hacks.checks.curves.rules.summary import (
-    HIGH,
-    LAST,
-    LOW,
-    LR,
-    MEAN,
-    STEP,
-    TAIL,
-    VALUE,
-    Curve,
-    batch_of,
-    place,
-)
+from lightning_hacks.checks.curves.rules.summary import HIGH, LAST, LOW, LR, MEAN, PARTS, STEP, TAIL, VALUE, Curve
 from lightning_hacks.core.findings import Finding, Rule
 
 LOSS_SPIKE = Rule(
@@ -36,6 +24,7 @@ LOSS_SPIKE = Rule(
 GROUP = 8  # points whose median is the baseline for the next ones
 MIN_POINTS = 4 * GROUP
 RECOVERY = 32  # points within which a spike is halfway back; a slower one shows at the next scale
+LINGERING, RAISED = 3, 0.25  # a spike lingers if most of the five points around its peak keep this share of its jump
 MIN_JUMP = 0.08  # of the level
 MIN_UNDONE = 0.01  # of the whole fall, so that jitter around nothing is no spike
 
@@ -67,21 +56,18 @@ def spikes(curve: Curve, name: str, scale: int, after: float) -> list[Finding]:
         is_restart = tail[LR, at] > RESTART * tail[LR, begin - 2 * GROUP : at].min()
         if tail[STEP, at] <= after or is_restart or not is_back or peak - base < MIN_UNDONE * (curve.first - base):
             continue
-        lingers = np.count_nonzero(scaled[at - 2 : at + 3] - middles[group - 1] > max(2 * typical, jump / 4)) >= 3
+        around = scaled[at - 2 : at + 3] - middles[group - 1]
+        lingers = np.count_nonzero(around > max(2 * typical, RAISED * jump)) >= LINGERING
         record = 0 if after > -math.inf else _record(curve, groups[: group - lingers], tail[STEP, begin - GROUP])
-        least = _least_spike(curve, groups, typical, record, bool(lingers))
+        lately, overall = _frequent(groups[:, [0, GROUP // 2, -1]].T), _frequent(_spans(curve, math.inf))
+        factor = LINGERING_RECORD if lingers else RECORD
+        least = max(SPIKE * typical, factor * max(record, lately), LINGERING_RECORD * overall)
         is_huge = jump > HUGE_JUMP and peak > HUGE_PEAK * curve.first
         is_rare = jump > least and (lingers or jump > MODEST or at >= LONG_RECORD)
         if is_huge or (is_rare and not is_commonplace(curve, base, peak)):
             found.append(_spike(name, tail[:, at], base, is_exact=scale == 0))
             after = tail[STEP, min(at + 2 * GROUP, len(values) - 1)]
     return found
-
-
-def _least_spike(curve: Curve, groups: np.ndarray, typical: float, record: float, lingers: bool) -> float:
-    lately, overall = _frequent(groups[:, [0, GROUP // 2, -1]].T), _frequent(_spans(curve, math.inf))
-    factor = LINGERING_RECORD if lingers else RECORD
-    return max(SPIKE * typical, factor * max(record, lately), LINGERING_RECORD * overall)
 
 
 def _frequent(spans: np.ndarray) -> float:
@@ -99,12 +85,14 @@ def _record(curve: Curve, groups: np.ndarray, before: float) -> float:
 def _spans(curve: Curve, before: float) -> np.ndarray:
     """The low, mean and high of each bin, leaving out the steep start of the run."""
     bins = curve.bins
-    return curve.relative(bins[[LOW, MEAN, HIGH], bins.shape[1] // 16 : bins[LAST].searchsorted(before)])
+    return curve.relative(bins[[LOW, MEAN, HIGH], bins.shape[1] // PARTS : bins[LAST].searchsorted(before)])
 
 
 def _spike(name: str, point: np.ndarray, base: float, is_exact: bool) -> Finding:
     step, peak = int(point[STEP]), point[VALUE]
-    batch, where = (batch_of(point), f"at {place(point)}") if is_exact else (None, f"around step {step}")
+    batch, where = (
+        (summary.batch_of(point), f"at {summary.place(point)}") if is_exact else (None, f"around step {step}")
+    )
     message = f"{name} jumped from {base:.4g} to {peak:.4g} {where}, and came back."
     return LOSS_SPIKE.finding(message, subject=name, step=step, batch=batch, peak=peak, baseline=base)
 

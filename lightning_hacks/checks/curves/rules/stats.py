@@ -1,4 +1,4 @@
-"""Small robust estimates that the curve rules share. They run on every look, so they avoid NumPy's slow wrappers."""
+"""Small robust estimates that the curve rules share. They run on every block, so they avoid NumPy's slow wrappers."""
 
 import math
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAD_TO_SIGMA = 1.4826  # for normal noise
+MEDIAN_ERROR = 1.25  # the standard error of a median over that of a mean, for normal noise: the root of pi / 2
 OUTLIER = 4  # standard deviations at which a value is clipped before a fit
 GROUPS = 12  # means of a stretch whose scatter gives the error of its slope, also when the noise is correlated
 
@@ -54,10 +55,10 @@ class Slope(NamedTuple):
 def slope(age: np.ndarray, values: np.ndarray) -> Slope:
     """Fit a line against the logarithm of the run's age, on which most learning curves are nearly straight."""
     middle = median(values)
-    reach = OUTLIER * MAD_TO_SIGMA * median(np.abs(values - middle))
+    headroom = OUTLIER * MAD_TO_SIGMA * median(np.abs(values - middle))
     size = max(1, len(values) // GROUPS)
     groups = len(values) // size
-    both = np.array([np.log2(age), np.minimum(values, middle + reach)])[:, -groups * size :]
+    both = np.array([np.log2(age), np.minimum(values, middle + headroom)])[:, -groups * size :]
     x, y = both.reshape(2, groups, size).sum(2) / size
     level = y.sum() / groups
     x, y = x - x.sum() / groups, y - level

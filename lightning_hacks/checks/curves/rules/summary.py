@@ -1,7 +1,7 @@
 """A curve of any length in bounded memory: the whole run in coarse bins, and its recent past at every scale."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ BINS = 250  # two drawn points a bin keep a chart within 500 points
 BLOCK = 1024  # the most points that wait to be judged
 TAIL = 512  # points kept at each scale: four periods of a wave that is plain at the next scale
 ZOOM = 8  # ratio between neighbouring scales
-LOOKS = 4  # looks per doubling of the run, so a verdict on the trend comes at most a fifth of the run late
+JUDGEMENTS = 4  # of the trend per doubling of the run, so a verdict on it comes at most a fifth of the run late
+PARTS = 16  # into which a run is cut: the first is its steep start, and the last gives its present level
+MIN_MEDIAN = 3  # the fewest values whose median ignores one outlier
 HUGE = 1e100  # values are clipped here, so that their squares stay finite
 
 
@@ -60,18 +62,18 @@ class Curve:
     @property
     def first(self) -> float:
         """Where the loss began, unless its first batch was an unusually hard one."""
-        return min(float(self.opening[VALUE, 0]), median(self.opening[VALUE, :3]))
+        return min(float(self.opening[VALUE, 0]), median(self.opening[VALUE, :MIN_MEDIAN]))
 
     @property
     def level(self) -> float:
         """Where the loss is now."""
-        return median(self.bins[MEAN, -max(3, self.bins.shape[1] // 16) :])
+        return median(self.bins[MEAN, -max(MIN_MEDIAN, self.bins.shape[1] // PARTS) :])
 
     @property
     def level_error(self) -> float:
         """The standard error of `level`."""
         means = self.bins[MEAN]
-        return noise(means[-max(3, len(means) // 4) :]) / math.sqrt(max(3, len(means) // 16))
+        return noise(means[-max(MIN_MEDIAN, len(means) // 4) :]) / math.sqrt(max(MIN_MEDIAN, len(means) // PARTS))
 
     @property
     def size(self) -> float:
@@ -101,7 +103,7 @@ class Curve:
 
     @property
     def is_due(self) -> bool:
-        """Whether the run has grown enough for another look at its trend."""
+        """Whether the run has grown enough for its trend to be judged again."""
         return self.count % _stride(self.count) == 0
 
     def hold(self, new: np.ndarray) -> None:
@@ -122,6 +124,13 @@ class Curve:
         width = 1 << ((self.count - 1) // BINS).bit_length()
         self.bins = _merge(np.concatenate([self.bins, single], axis=1), width)
         self._extend_tails(block)
+
+    def settled(self) -> "Curve":
+        """A copy with no points pending."""
+        curve = replace(self, tails=list(self.tails))
+        if curve.pending.shape[1]:
+            curve.absorb()
+        return curve
 
     def _extend_tails(self, block: np.ndarray) -> None:
         scale, total = 0, self.count
@@ -156,7 +165,7 @@ class Curve:
 
 
 def _stride(count: int) -> int:
-    return max(1, (1 << count.bit_length()) // (2 * LOOKS))
+    return max(1, (1 << count.bit_length()) // (2 * JUDGEMENTS))
 
 
 def _merge(bins: np.ndarray, width: int) -> np.ndarray:
@@ -181,5 +190,5 @@ def _merge(bins: np.ndarray, width: int) -> np.ndarray:
 
 def _smooth(values: np.ndarray) -> np.ndarray:
     """A centred mean over a twentieth of the curve, narrower at the start, where a loss falls fast."""
-    reach = len(values) // 40
-    return np.array([values[at - min(reach, at) : at + min(reach, at) + 1].mean() for at in range(len(values))])
+    radius = len(values) // 40
+    return np.array([values[at - min(radius, at) : at + min(radius, at) + 1].mean() for at in range(len(values))])

@@ -1,11 +1,12 @@
 """Values that a loss must never take."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from lightning_hacks.checks.curves.rules.summary import STEP, VALUE, batch_of, place
-from lightning_hacks.core.findings import Finding, Rule
+from lightning_hacks.core.findings import Finding, Rule, Verdict
 from lightning_hacks.core.symptoms import STALLED
 
 NON_FINITE = Rule(
@@ -54,6 +55,9 @@ _ORIGINS = {
 }
 ROUNDING = 1e-4  # what rounding can leave below zero in a cross-entropy, which is in nats
 
+Origin = tuple[str | None, str | None]
+"""What became non-finite first, as a key of `_ORIGINS`, and in which layer or weight. Either may be unknown."""
+
 
 def non_finite(name: str, point: np.ndarray, before: float | None) -> Finding:
     history = "from its first value" if before is None else f"after {before:.4g}"
@@ -61,8 +65,17 @@ def non_finite(name: str, point: np.ndarray, before: float | None) -> Finding:
     return NON_FINITE.finding(message, subject=name, step=int(point[STEP]), batch=batch_of(point), last_finite=before)
 
 
-def with_origin(finding: Finding, first: str | None, where: str | None, ranks: list[int]) -> Finding:
-    """`first` is what became non-finite first, if that is known. `ranks` is empty if all ranks were hit."""
+def with_origin(finding: Verdict, by_rank: Sequence[dict[tuple[str, int], Origin]], has_bad_input: bool) -> Verdict:
+    """Add to a non-finite finding what went first and on which ranks, from each rank's origins by loss and step."""
+    if not isinstance(finding, Finding) or finding.code != NON_FINITE.code:
+        return finding
+    key = (finding.subject, finding.step)
+    hit = {rank: origin for rank, origins in enumerate(by_rank) for at, origin in origins.items() if at == key}
+    if not hit:
+        return finding
+    (first, where), ranks = hit[min(hit)], list(hit) if len(hit) < len(by_rank) else []
+    if has_bad_input and first in (None, "forward"):
+        first = "input"
     words = [finding.message]
     if ranks:
         words.append(f"It began on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}.")

@@ -9,12 +9,8 @@ from lightning_hacks.core.findings import Finding, Verdict
 from lightning_hacks.core.record import plain
 
 BRIEF = 0.15  # of the run: a condition that ended and took less than this did the run no harm
-BEYOND_NOISE = 4  # standard errors, since the level is tested at every look
+BEYOND_NOISE = 4  # standard errors, since the level is tested again and again
 QUIET = 0.25  # of the run without a sign of a condition, before one that has no level to cross is over
-
-
-def _is_below(curve: Curve, level: float) -> bool:
-    return curve.level + BEYOND_NOISE * curve.level_error < level
 
 
 @dataclass
@@ -26,20 +22,20 @@ class Episodes:
     def is_open(self, code: str) -> bool:
         return code in self.known and self.known[code]["finding"]["resolved_at"] is None
 
-    def is_loud(self, code: str) -> bool:
+    def is_harmful(self, code: str) -> bool:
         """Whether the condition is open, or lasted long enough to have done harm."""
         return code in self.known and self.known[code]["finding"]["severity"] != "info"
 
     def evidence(self, code: str) -> dict[str, Any]:
         """That of the latest finding, unless it has become a note."""
-        return self.known[code]["finding"]["evidence"] if self.is_loud(code) else {}
+        return self.known[code]["finding"]["evidence"] if self.is_harmful(code) else {}
 
     def dismiss(self, code: str, now: int) -> Finding:
         """End a condition that has turned out to be something else."""
         return Finding(**self.known.pop(code)["finding"] | {"severity": "info", "resolved_at": now})
 
     def note(self, episode: Episode, now: int) -> Finding:
-        code, since, earlier = episode.finding.code, episode.since, 0
+        code, since, earlier = episode.finding.code, episode.finding.evidence["since"], 0
         if last := self.known.get(code):
             if self.is_open(code) or since <= last["until"]:
                 since, earlier = min(since, last["since"]), last["earlier"]
@@ -55,10 +51,11 @@ class Episodes:
         for each in self.known.values():
             finding, before = each["finding"], dict(each["finding"])
             if finding["resolved_at"] is None and each["until"] < curve.now:
-                ends_below = each["ends_below"]
-                is_quiet = ends_below is None and curve.share(each["until"]) > QUIET
-                if is_quiet or (ends_below is not None and _is_below(curve, ends_below)):
-                    finding["resolved_at"] = curve.now
+                if each["ends_below"] is None:
+                    is_over = curve.share(each["until"]) > QUIET
+                else:
+                    is_over = curve.level + BEYOND_NOISE * curve.level_error < each["ends_below"]
+                finding["resolved_at"] = curve.now if is_over else None
             length = each["earlier"] + each["until"] - each["since"]
             if finding["resolved_at"] is not None and length < BRIEF * (curve.now - curve.start):
                 finding["severity"] = "info"

@@ -1,4 +1,4 @@
-"""A training loss and a validation metric as streams of points, and when each rule looks at them."""
+"""A training loss and a validation metric as streams of points, and when each rule judges them."""
 
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_hacks.checks.curves.episodes import Episodes
 from lightning_hacks.checks.curves.rules import divergence, oscillation, overfitting, progress, schedule, spikes, values
 from lightning_hacks.checks.curves.rules.context import Context
+from lightning_hacks.checks.curves.rules.episodes import Episodes
 from lightning_hacks.checks.curves.rules.summary import FIRST, RATE, STEP, TAIL, VALUE, ZOOM, Curve
 from lightning_hacks.core.findings import Finding, Rule, Verdict
 from lightning_hacks.core.record import plain
@@ -25,10 +25,8 @@ RULES = (
     schedule.SCHEDULE,
     overfitting.OVERFITTING,
 )
-_FEWEST_POINTS = {
-    progress.AT_CHANCE: progress.MIN_POINTS,
-    progress.PLATEAU: progress.MIN_POINTS,
-    progress.TOO_EASY: progress.MIN_POINTS,
+_NEED_A_FALL = (progress.AT_CHANCE, progress.PLATEAU, progress.TOO_EASY)
+_FEWEST_POINTS = dict.fromkeys(_NEED_A_FALL, progress.MIN_POINTS) | {
     divergence.DIVERGENCE: divergence.MIN_POINTS,
     spikes.LOSS_SPIKE: spikes.MIN_POINTS,
     oscillation.OSCILLATION: oscillation.MIN_POINTS,
@@ -37,7 +35,7 @@ _FEWEST_POINTS = {
 _FEWEST_EPOCHS = _FEWEST_POINTS | {
     progress.AT_CHANCE: progress.FEW_EPOCHS,
     progress.PLATEAU: progress.FEW_EPOCHS,
-    divergence.DIVERGENCE: divergence.LAST_GASP + 1,
+    divergence.DIVERGENCE: divergence.SUDDEN_AT_END + 1,
 }
 
 
@@ -48,12 +46,12 @@ class Stream:
     curve: Curve = field(default_factory=Curve)
     episodes: Episodes = field(default_factory=Episodes)
     notes: dict[str, Any] = field(default_factory=dict)
-    """Primitives that outlast a look: the codes that are said once, the last finite value, the spikes, the best."""
+    """Primitives kept between blocks: the codes that are said once, the last finite value, the spikes, the best."""
 
     def push(self, new: np.ndarray) -> list[Verdict]:
-        """Take the next points. Those that are not finite are reported and left out."""
-        verdicts, finite = self._screen(new), np.isfinite(new[VALUE])
-        if not finite.all():
+        """Take the next points. Those that are not finite are left out."""
+        verdicts: list[Verdict] = []
+        if not (finite := np.isfinite(new[VALUE])).all():
             new = new[:, finite]
         if new.shape[1]:
             self.notes["last"] = float(new[VALUE, -1])
@@ -62,16 +60,16 @@ class Stream:
             new = new[:, taken:]
             if not self.curve.missing:
                 self.curve.absorb()
-                verdicts += self._look(self.curve.is_due)
+                verdicts += self._judge(self.curve.is_due, has_ended=False)
         return verdicts
 
     def ending(self) -> list[Verdict]:
         """The verdicts if the run ends here. The blocks are left as they are, so that it can be resumed."""
-        ended = self._settled()
-        return (ended._last_look() if ended.curve.count else []) + ended.checks()
+        ended = replace(self, curve=self.curve.settled())
+        return (ended._judge(is_due=True, has_ended=True) if ended.curve.count else []) + ended.checks()
 
     def chart(self) -> dict[str, Any]:
-        curve = self._settled().curve
+        curve = self.curve.settled()
         return curve.chart() if curve.count else {"step": [], "value": [], "smooth": []}
 
     def state(self) -> dict[str, Any]:
@@ -84,21 +82,9 @@ class Stream:
     def checks(self) -> list[Verdict]:
         raise NotImplementedError
 
-    def _screen(self, new: np.ndarray) -> list[Verdict]:
+    def _judge(self, is_due: bool, has_ended: bool) -> list[Verdict]:
+        """Run the rules after a block of points. Those on the trend wait until it `is_due`."""
         raise NotImplementedError
-
-    def _look(self, is_due: bool) -> list[Verdict]:
-        raise NotImplementedError
-
-    def _last_look(self) -> list[Verdict]:
-        return self._look(True)
-
-    def _settled(self) -> "Stream":
-        """This stream with a curve of its own that has no points pending."""
-        curve = replace(self.curve, tails=list(self.curve.tails))
-        if curve.pending.shape[1]:
-            curve.absorb()
-        return replace(self, curve=curve)
 
     def _once(self, finding: Finding | None) -> list[Verdict]:
         if finding is None or finding.code in self.notes:
@@ -106,7 +92,7 @@ class Stream:
         self.notes[finding.code] = True
         return [finding]
 
-    def _first_bad(self, name: str, new: np.ndarray) -> list[Verdict]:
+    def _first_non_finite(self, name: str, new: np.ndarray) -> list[Verdict]:
         finite = np.isfinite(new[VALUE])
         if finite.all():
             return []
@@ -135,7 +121,7 @@ class Training(Stream):
 
     def rates(self) -> dict[str, Any] | None:
         """The chart of the learning rate, if it is known."""
-        bins = self._settled().curve.bins
+        bins = self.curve.settled().bins
         bins = bins[:, ~np.isnan(bins[RATE])]
         return {"step": bins[FIRST].astype(int).tolist(), "value": bins[RATE].tolist()} if bins.size else None
 
@@ -147,7 +133,7 @@ class Training(Stream):
             return f"needs {fewest} finite points of the training loss, and has {count}"
         if rule is values.NEGATIVE_LOSS and not context.non_negative:
             return "the loss is not of a kind known to stay above zero"
-        if context.adversarial and rule in (progress.AT_CHANCE, progress.PLATEAU, progress.TOO_EASY):
+        if context.adversarial and rule in _NEED_A_FALL:
             return "an adversarial loss is not expected to fall"
         if rule is progress.AT_CHANCE and not context.chance:
             return "the chance level of this loss is not known; the option `chance` sets it"
@@ -155,21 +141,22 @@ class Training(Stream):
             return "the learning rate is not known"
         return None
 
-    def _screen(self, new: np.ndarray) -> list[Verdict]:
-        verdicts = self._first_bad(self.context.name, new)
+    def push(self, new: np.ndarray) -> list[Verdict]:
+        verdicts = self._first_non_finite(self.context.name, new)
         if self.context.non_negative and (below := (new[VALUE] < -values.ROUNDING) & (new[VALUE] > -np.inf)).any():
             verdicts += self._once(values.negative(self.context.name, new[:, below.argmax()]))
-        return verdicts
+        return verdicts + super().push(new)
 
-    def _look(self, is_due: bool) -> list[Verdict]:
-        curve, context, episodes = self.curve, self.context, self.episodes
+    def _judge(self, is_due: bool, has_ended: bool) -> list[Verdict]:
+        curve, episodes = self.curve, self.episodes
+        context = replace(self.context, has_ended=True) if has_ended else self.context
         if curve.count < divergence.MIN_POINTS and not (context.has_ended and context.per_epoch):
             return []
-        # Between two looks of a long run, each scale is examined as often as half of its tail is new.
+        # Between two judgements of the trend, each scale is examined as often as half of its tail is new.
         scales = [k for k in range(len(curve.tails)) if is_due or curve.count % (ZOOM**k * TAIL // 2) == 0]
-        verdicts = self._instability(scales)
+        verdicts = self._instability(context, scales)
         # The jumps and the flat stretches of an unstable run are its aftermath, not further faults.
-        is_unstable = episodes.is_loud(divergence.DIVERGENCE.code) or episodes.is_open(oscillation.OSCILLATION.code)
+        is_unstable = episodes.is_harmful(divergence.DIVERGENCE.code) or episodes.is_open(oscillation.OSCILLATION.code)
         if not is_unstable:
             verdicts += self._spikes(scales)
         if not is_due:
@@ -183,17 +170,14 @@ class Training(Stream):
             verdicts += [episodes.note(each, curve.now) for each in found if each]
         return verdicts + episodes.review(curve)
 
-    def _last_look(self) -> list[Verdict]:
-        return replace(self, context=replace(self.context, has_ended=True))._look(True)
-
-    def _instability(self, scales: list[int]) -> list[Verdict]:
+    def _instability(self, context: Context, scales: list[int]) -> list[Verdict]:
         curve, episodes, verdicts = self.curve, self.episodes, list[Verdict]()
-        wave = next(filter(None, (oscillation.oscillation(curve, self.context, scale) for scale in scales)), None)
+        wave = next(filter(None, (oscillation.oscillation(curve, context, scale) for scale in scales)), None)
         if wave:
             verdicts.append(episodes.note(wave, curve.now))
         period = episodes.evidence(oscillation.OSCILLATION.code).get("period", 0)
-        rise = divergence.divergence(curve, self.context)
-        if rise and curve.now - rise.since > period:
+        rise = divergence.divergence(curve, context)
+        if rise and rise.finding.evidence["lasted"] > period:
             verdicts.append(episodes.note(rise, curve.now))
         elif wave and 0 < episodes.evidence(divergence.DIVERGENCE.code).get("lasted", 0) <= period:
             verdicts.append(episodes.dismiss(divergence.DIVERGENCE.code, curve.now))  # it was the first crest
@@ -229,8 +213,8 @@ class Validation(Stream):
         return best and {"monitor": self.name, "value": self.sign * best[0], "step": best[1]}
 
     def push(self, new: np.ndarray) -> list[Verdict]:
-        """Take no more points than `curve.missing`, so that `best` knows nothing that a look should not."""
-        verdicts = self._first_bad(self.name, new) if self.sign > 0 else []
+        """Take no more points than `curve.missing`, so that `best` is never ahead of the points being judged."""
+        verdicts = self._first_non_finite(self.name, new) if self.sign > 0 else []
         new = new[:, np.isfinite(new[VALUE])]
         new[VALUE] *= self.sign
         if new.shape[1]:
@@ -251,10 +235,7 @@ class Validation(Stream):
             status = rule.passed() if self.train and self.train.count else rule.skipped("no training loss to compare")
         return [status, values.NON_FINITE.passed()] if count and self.sign > 0 else [status]
 
-    def _screen(self, new: np.ndarray) -> list[Verdict]:
-        return []
-
-    def _look(self, is_due: bool) -> list[Verdict]:
+    def _judge(self, is_due: bool, has_ended: bool) -> list[Verdict]:
         if not is_due or self.train is None:
             return []
         value, step = self.notes["best"]
