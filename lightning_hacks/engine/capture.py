@@ -198,7 +198,7 @@ class _Region:
     def rehearse(self, tracer: Tracer) -> None:
         assert self.frame
         function, *self.given = compat.compiled_call(self.frame)
-        if tracer.recording.tape.refusal:
+        if tracer.recording.tape.refusal or not tensors_as_given(self.given):  # as an optimizer's step takes none
             return
         try:
             result, is_whole = rehearse_region(tracer, function, *self.given)

@@ -1,5 +1,6 @@
 """The conditions under which anything is run that the user's fit did not ask for."""
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,8 @@ from lightning_hacks.watch import bounds, compat
 from lightning_hacks.watch.arrays import flat_tensors, storage_of
 from lightning_hacks.watch.patches import patched
 
+MOST_COPIED = 2**24  # bytes that may be copied for a check that the user did not ask for
+
 
 class Guard(compat.DispatchMode):
     """Lets operators write only to memory that was made under it, and refuses collectives and bad indices.
@@ -26,9 +29,9 @@ class Guard(compat.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, gather: Callable[[Tensor], Tensor] | None = None) -> None:
+    def __init__(self, gather: Callable[[Tensor], Tensor] | None = None, most_copied: float = math.inf) -> None:
         super().__init__()
-        self._gather = gather
+        self._gather, self._room = gather, most_copied
         self._own: set[int] = set()
         self._copies: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
 
@@ -71,6 +74,9 @@ class Guard(compat.DispatchMode):
     def _protect(self, tensor: Tensor) -> None:
         storage = storage_of(tensor)
         if storage is not None and id(storage) not in self._own and id(storage) not in self._copies:
+            self._room -= storage.nbytes()
+            if self._room < 0:
+                raise Skip("the step writes to a tensor that is too large to copy")
             self._copies[id(storage)] = storage, storage.clone()
             self._own.add(id(self._copies[id(storage)][1]))
 

@@ -1,5 +1,6 @@
 """What one step did: where the batch met the first weights, and what reached the loss."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,12 @@ from lightning_hacks.watch.tape import Slot, Tape, Value
 
 DRAWN = "next"
 """How the names begin of tensors that the step drew from an iterator, after its first batch."""
+_WHOLE_LOSS = re.compile(r"([\W_]|train(ing)?|val(id(ation)?)?|eval|test|total|step|batch)*loss([\W_]|train|val|step)*")
+
+
+def names_whole_loss(name: str) -> bool:
+    """As "val_loss" does, and "val_kl_loss" does not."""
+    return bool(_WHOLE_LOSS.fullmatch(name.lower()))
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Batches that are put aside on the host, to be run with the weights of a later time."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from lightning_hacks.watch.nests import tensors
 from lightning_hacks.watch.probe import in_eval_mode
 from lightning_hacks.watch.recording import Comparison, Recording
 from lightning_hacks.watch.tape import Tape, Value
+from lightning_hacks.watch.task import infer_task
 
 
 class HostBatches:
@@ -39,10 +41,13 @@ class StoredBatches(HostBatches):
         super().__init__(most, most_bytes)
         self._recordings: list[Recording] = []
         self._devices: dict[str, torch.device] = {}
+        self._latest: StoredBatches | None = None
 
     def add(self, batch: Mapping[str, Tensor], recording: Recording | None = None) -> bool:
         """Whether it was stored. Call this with a recording while the weights are still those of its step."""
         if len(self.batches) == self.most or byte_size(batch.values()) > self.room:
+            return False
+        if recording is not None and recording.last_output is None:
             return False
         if recording is not None:
             if not self.batches:
@@ -56,10 +61,32 @@ class StoredBatches(HostBatches):
         self._append(dict(batch))
         return True
 
+    def renew(self, recording: Recording) -> None:
+        """Note a later step, to hold the recording against. A last, smaller batch is passed over."""
+        if self.batches and _sizes(recording.batch) == _sizes(self.batches[0]):
+            self._latest = latest = StoredBatches(1, math.inf)
+            latest.add(recording.batch, recording)
+
+    def refresh(self) -> None:
+        """A recording holds Python's values as constants, such as a warm-up factor or the tokens of a batch's text.
+
+        If it therefore differs from the later one on that step's batch, only that batch is left.
+        """
+        if (latest := self._latest) is not None:
+            self._latest = None
+            with suppress(Skip, KeyError):
+                pair = self._on(self._recordings[0], latest.batches[0]), latest.rerun(0)
+                first, second = (infer_task(each).prediction for each in pair)
+                if first.shape == second.shape and torch.allclose(first, second, equal_nan=True):
+                    return
+            self.batches, self._recordings, self._devices = latest.batches, latest._recordings, latest._devices
+
     def inputs(self, index: int = 0) -> Recording:
         """Like `rerun`, for what comes before the first weights, which needs no check."""
-        recording = self._recordings[index]
-        given = {recording.slots[name]: each.to(self._devices[name]) for name, each in self.batches[index].items()}
+        return self._on(self._recordings[index], self.batches[index])
+
+    def _on(self, recording: Recording, batch: Mapping[str, Tensor]) -> Recording:
+        given = {recording.slots[name]: each.to(self._devices[name]) for name, each in batch.items()}
         return _without_values(recording, replace(recording.tape, given=given, rewrite=in_eval_mode))
 
     def rerun(self, index: int) -> Recording:
@@ -74,6 +101,7 @@ class StoredBatches(HostBatches):
         return again
 
     def reruns(self) -> Iterator[Recording]:
+        self.refresh()
         for index in range(len(self.batches)):
             with suppress(Skip):
                 yield self.rerun(index)
@@ -99,6 +127,10 @@ def _without_values(recording: Recording, tape: Tape) -> Recording:
         inputs=recording.inputs,
         host_reads=[each for each in recording.host_reads if each.time < end],
     )
+
+
+def _sizes(batch: Mapping[str, Tensor]) -> list[int]:
+    return [each.size(0) for each in batch.values() if each.ndim]
 
 
 def _shapes(batch: Mapping[str, Tensor]) -> dict[str, Any]:

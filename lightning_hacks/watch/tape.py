@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch.arrays import flat_tensors, is_dense
 from lightning_hacks.watch.calls import UNKNOWN, Call, Origin, Watcher
-from lightning_hacks.watch.guard import Guard, forked_torch_rng, set_random_state
+from lightning_hacks.watch.guard import MOST_COPIED, Guard, forked_torch_rng, set_random_state
 from lightning_hacks.watch.nests import plain
 
 CORNER = 4096  # values of a large tensor that are kept, to tell whether a rerun gives the same
@@ -72,7 +72,7 @@ class Tape:
     verified: bool = False
     """Set once a rerun gave what the step did, for a tape that is to be run after the weights have changed."""
     given: Mapping[Slot, Tensor] = field(default_factory=dict)
-    """Stands in for the batch on every run."""
+    """Stands in for the batch on every run, which then draws its own random numbers."""
     rewrite: Rewrite | None = None
 
     def verify(self, goals: Sequence["Value"]) -> None:
@@ -120,7 +120,7 @@ class Tape:
             raise Skip(self.refusal)
         if opaque := next((each for _, each in operations if each.function is None), None):
             raise Skip(f"the step's call of {opaque.name} cannot be run again")
-        guard = Guard()
+        guard = Guard(most_copied=MOST_COPIED)
         with self._conditions(guard, grad):
             values = _Values(operations, goals, {**self.given, **(changed or {})}, grad)
             for time, operation in operations:
@@ -148,7 +148,7 @@ class Tape:
     def _call(self, operation: Operation, values: "_Values", rewrite: Rewrite | None) -> list[Tensor]:
         args, kwargs = values.fill(list(operation.args)), {k: values.fill(v) for k, v in operation.kwargs.items()}
         function = (rewrite and rewrite(operation, args, kwargs)) or operation.function
-        for device, state in operation.random:
+        for device, state in () if self.given else operation.random:
             set_random_state(device, state)
         default, autocast = operation.precision
         with ExitStack() as stack:
@@ -231,7 +231,8 @@ class _Values:
         if slot.memory.is_weight:
             return tensor
         tensor = tensor if slot in self._changed else plain(tensor)
-        return tensor.clone() if slot.memory in self._last_write or (self._grad and tensor.is_inference()) else tensor
+        is_written = slot.memory in self._last_write and (slot.memory.is_batch or tensor.is_inference())
+        return tensor.clone() if is_written or (self._grad and tensor.is_inference()) else tensor
 
 
 def precision_now(device: torch.device) -> Precision:

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_hacks.core.findings import Skip
-from lightning_hacks.watch.recording import Comparison, Recording
+from lightning_hacks.watch.graph import upstream
+from lightning_hacks.watch.recording import Comparison, Recording, names_whole_loss
 from lightning_hacks.watch.tape import Value
 
 Kind = Literal["multiclass", "binary", "regression"]
@@ -133,9 +134,7 @@ def infer_task(recording: Recording) -> Task:
 
 def find_task(recording: Recording) -> Task | None:
     """The comparison that best stands for the step: one with real labels, and of those the one that is the loss."""
-    calls = [call for call in recording.losses if call.op in _KINDS and call.prediction.shape]
-    best = max(calls, key=lambda call: (bool(call.sources), _is_whole(call, recording)), default=None)
-    tasks = [] if best is None else [_from_call(best, recording)]
+    tasks = [] if (best := main_loss(recording)) is None else [_from_call(best, recording)]
     if not any(task.sources for task in tasks):
         explained = any(task.whole for task in tasks)  # then an index into the outputs, such as an action, is no label
         for task in _from_hand_written(recording):
@@ -143,6 +142,17 @@ def find_task(recording: Recording) -> Task | None:
             if task.whole:
                 break
     return max(tasks, key=lambda task: (bool(task.sources), task.whole), default=None)
+
+
+def main_loss(recording: Recording) -> Comparison | None:
+    """Of the calls of torch's losses. An auxiliary head has fewer layers before it than the model's own."""
+
+    def rank(call: Comparison) -> tuple[bool, bool, int]:
+        before = upstream(filter(None, [call.prediction.origin.call])) if len(calls) > 1 else ()
+        return bool(call.sources), _is_whole(call, recording), len({layer for each in before for layer in each.layers})
+
+    calls = [call for call in recording.losses if call.op in _KINDS and call.prediction.shape]
+    return max(calls, key=rank, default=None)
 
 
 def task_like(recording: Recording, labels: frozenset[str], classes: int | None) -> Task | None:
@@ -232,7 +242,8 @@ def _identified(task: Task, recording: Recording) -> Task:
 
 def _loss_values(recording: Recording) -> list[Value]:
     """A validation step often logs its loss and returns nothing."""
-    return [*recording.logged.values()] if recording.loss is None else [recording.loss]
+    whole = [value for name, value in recording.logged.items() if names_whole_loss(name)]
+    return whole or [*recording.logged.values()] if recording.loss is None else [recording.loss]
 
 
 def _is_the_loss(value: Tensor, recording: Recording) -> bool:

@@ -80,6 +80,11 @@ def in_place(net, batch):
     return F.cross_entropy(net(batch.pop(0)), batch[0].sub_(1).add_(1))
 
 
+def straight_through(x):
+    x.data = x.data.sign()
+    return x
+
+
 STEPS = {
     "an argument that torch withholds from modes": lambda: with_loss(weighted_l1),
     "the fused path of attention": padded_encoder,
@@ -91,6 +96,7 @@ STEPS = {
     "a default device": lambda: Small(Net(on_a_default_device, body=mlp(16, 32, 4))),
     "writes to the batch": lambda: with_loss(in_place),
     "spectral norm": lambda: Small(nn.utils.spectral_norm(nn.Linear(16, 32)), nn.ReLU(True), nn.Linear(32, 4)),
+    "data that is assigned": lambda: Small(nn.Linear(16, 32), apply(straight_through), nn.Linear(32, 4)),
     "manual optimisation": lambda: Manual(Small().net),
 }
 

@@ -4,13 +4,14 @@ import ast
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import lightning as L
 import pytest
 import torch
 import torchmetrics
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, Timer
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, Timer, early_stopping
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode, has_torch_function
@@ -202,6 +203,19 @@ def test_a_last_checkpoint_is_written_only_if_it_is_pending():
         Path("saved/last.ckpt").unlink(missing_ok=True)
         compat.save_pending_last(saver, trainer)
         assert Path("saved/last.ckpt").exists() == is_pending
+
+
+def test_the_parts_of_lightnings_early_stopping():
+    stopper, trainer = early_stopping.EarlyStopping("accuracy"), make_trainer()
+    assert (
+        compat.stopping_reasons(early_stopping).PATIENCE_EXHAUSTED.value
+        == compat.EarlyStoppingReason.PATIENCE_EXHAUSTED.value
+    )
+    with pytest.raises(RuntimeError, match="`accuracy` which is not available"):
+        compat.require_monitored(stopper, trainer)
+    with mock.patch.object(early_stopping.log, "info") as info:
+        compat.log_improvement(stopper, trainer, torch.tensor(0.5))
+    assert "accuracy improved" in info.call_args.args[0]
 
 
 def test_every_name_in_compat_is_tested_here():

@@ -12,7 +12,7 @@ from lightning_hacks.analysis.gaps.rules.human import HumanLevel, check_baseline
 from lightning_hacks.analysis.scoring.evaluating import Budget, Evaluating
 from lightning_hacks.analysis.scoring.evaluator import Evaluator
 from lightning_hacks.analysis.scoring.metrics import is_share
-from lightning_hacks.analysis.scoring.outcomes import heads
+from lightning_hacks.analysis.scoring.outcomes import Outline
 from lightning_hacks.analysis.scoring.score import Score
 from lightning_hacks.analysis.scoring.sets import Sets
 from lightning_hacks.analysis.scoring.sources import Source, check_data, check_size
@@ -84,8 +84,6 @@ class GapAnalysis(Evaluating):
         super().reset()
         self._sets = Sets(self.given, self.train_size)
         self._result: gaps.Gaps | None = None
-        self._heads: dict[bool, int] = {}
-        """The number of predictions with a loss each, by whether the step is the training step."""
 
     def begin(self, run: Run) -> None:
         self._allowance, self._sets, self.evaluator.steps = Budget(self.budget), Sets(self.given, self.train_size), ()
@@ -96,23 +94,14 @@ class GapAnalysis(Evaluating):
 
     def before_batch(self, run: Run) -> None:
         self._sets.keep("train", run)
-        if run.batches == 1:
-            run.watch(self)
-
-    def after_step(self, run: Run) -> None:
-        with run.attempt():
-            self._heads[run.stage == "train"] = heads(run.recording(), run.task())
-
-    after_eval_step = after_step
+        self.outline(run)
 
     def before_eval_batch(self, run: Run) -> None:
+        self.outline(run)
         if run.dataloader_idx == 0 and run.stage == "test":
             self._sets.watch_test(run)
         elif run.dataloader_idx == 0 and run.stage == "val" and run.trainer.state.fn == "fit":
             self._sets.keep("dev", run)
-            if False not in self._heads:
-                self._heads[False] = 0
-                run.watch(self)
 
     def evaluate(self, run: Run) -> None:
         sources = self._prepare(run)
@@ -173,7 +162,7 @@ class GapAnalysis(Evaluating):
         for name, source in self._sets.sources().items():
             found += notes.on_set(name, augmented=source.is_augmented(), streamed=source.indices is None)
         is_picked = evaluator.predict is None and not evaluator.measures_loss
-        count = (self._heads.get(False) or self._heads.get(True, 1)) if is_picked else 1
+        count = self.evaluator.outlines.get(self.evaluator.steps[0], Outline()).heads if is_picked else 1
         batches = trainer.fit_loop.epoch_loop.batch_progress.total.ready
         lost_slices = bool(evaluator.slices) and "dev" in scores and not scores["dev"].slices
         found += notes.on_fit(batches, trainer.num_training_batches, count, lost_slices=lost_slices)

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal, get_args
 
 from torch import Tensor
 
-from lightning_hacks.analysis.samples.fixed_set import MOST_BATCHES, MOST_BYTES, FixedSet
+from lightning_hacks.analysis.samples.fixed_set import MOST_BATCHES, FixedSet
 from lightning_hacks.analysis.samples.forms import IMAGE_AXES, Hints, Job, Kind
 from lightning_hacks.analysis.samples.generated import Generation
 from lightning_hacks.analysis.samples.rules import COLLAPSED_OUTPUTS
@@ -20,7 +21,6 @@ from lightning_hacks.core.findings import Skip, UsageError, unknown
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.run import Run
 from lightning_hacks.render import loggers
-from lightning_hacks.watch.arrays import byte_size
 from lightning_hacks.watch.compat import local
 from lightning_hacks.watch.nests import tensors
 from lightning_hacks.watch.recording import Recording
@@ -108,7 +108,8 @@ class SampleLogger(Observer):
         super().setup(trainer, pl_module, stage)
 
     def before_batch(self, run: Run) -> None:
-        if run.batches == 1 or (run.batches <= MOST_BATCHES and run.batch is None):
+        is_stand_in = run.probing and self._fixed and self._fixed.split == "training"
+        if run.batches == 1 or is_stand_in or (run.batches <= MOST_BATCHES and run.batch is None):
             run.watch(self)
         elif run.batches <= MOST_BATCHES:
             self._store_training(run, tensors(run.batch))
@@ -117,7 +118,7 @@ class SampleLogger(Observer):
         with self._noting_problems(run, first=True):
             if run.batches == 1:
                 self._show_first_step(run)
-            self._store_training(run, run.recording().batch, run.recording() if run.batches == 1 else None)
+            self._store_training(run, run.recording().batch, run.recording())
         if run.batches == 1:
             with run.attempt(COLLAPSED_OUTPUTS):
                 if self._generation is None:
@@ -140,14 +141,14 @@ class SampleLogger(Observer):
             return
         if not run.batch_idx and self._schedule.starts_update(run) and run.trainer.is_global_zero:
             totals = run.trainer.num_test_batches if run.stage == "test" else run.trainer.num_val_batches
-            self._fixed = FixedSet(self.hints, self._training, _SPLITS[run.stage], totals[0])
+            self._fixed = FixedSet(self.hints, self._training, _SPLITS[run.stage], run.step, totals[0])
         if self._schedule.is_due and self._fixed and self._fixed.wants(run.batch_idx):
             run.watch(self)
 
     def after_eval_step(self, run: Run) -> None:
         assert self._fixed
         with self._noting_problems(run):
-            self._fixed.add(run.recording())
+            self._fixed.add(run.recording(), self._views.choose)
             self._fixed.weights = _weight_sample(run.module)
 
     def after_eval(self, run: Run) -> None:
@@ -179,16 +180,24 @@ class SampleLogger(Observer):
         self._show(run, self._views.add_inputs(pool, "training"))
 
     def _store_training(self, run: Run, batch: dict[str, Tensor], recording: Recording | None = None) -> None:
-        """Training batches stand in until a validation has run."""
-        if self._generation:
+        """Training batches stand in until a validation has run. One too large to keep is shown as its step saw it."""
+        if self._generation and run.batches <= MOST_BATCHES:
             self._generation.add_real(batch)
-        validates = run.trainer.enable_validation
-        if recording and run.trainer.is_global_zero and not (validates and byte_size(batch.values()) > MOST_BYTES):
-            self._fixed = FixedSet(self.hints, self._training, "training")
-        fixed = self._fixed
-        if fixed and fixed.split == "training" and (recording or not validates) and fixed.wants(run.batches - 1):
-            with self._noting_problems(run):
-                fixed.store(batch, recording)
+        validates, fixed = run.trainer.enable_validation, self._fixed
+        with self._noting_problems(run):
+            if (
+                recording
+                and run.trainer.is_global_zero
+                and (run.batches == 1 or (fixed and fixed.pool and not fixed.stored.batches))
+            ):
+                self._fixed = fixed = FixedSet(self.hints, self._training, "training", run.step)
+                if not (fixed.store(batch, recording) or validates):
+                    fixed.add(recording, self._views.choose)
+            elif fixed and fixed.split == "training":
+                if not validates and fixed.wants(run.batches - 1):
+                    fixed.store(batch)
+                if recording:
+                    fixed.stored.renew(recording)
 
     def _update(self, run: Run, step: int | None, *, rerun: bool) -> None:
         """A `step` of None means the final weights. `rerun` is for weights that no real validation has just shown."""
@@ -208,14 +217,12 @@ class SampleLogger(Observer):
         try:
             pool = fixed.read_again() if rerun else pool
         except Skip:
-            if pool is None:
+            if pool is None and fixed.stored.batches:
                 raise
-            step = self._schedule.step  # the samples stay those of the latest real validation
+            step = fixed.step  # the samples stay those of the latest real step
         if pool is None:
             return []
-        if pool.job == "classification" and pool.form.kind in ("image", "signal"):
-            shown, worst = self._views.choose(pool)
-            fixed.add_saliency(shown + worst)
+        fixed.add_saliency([*chain(*self._views.choose(pool))])
         inputs = [] if fixed.split in self._views.splits else self._views.add_inputs(pool, fixed.split)
         return inputs + self._views.add_outputs(pool, fixed.split, step)
 

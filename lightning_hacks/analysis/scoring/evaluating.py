@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_hacks.analysis.scoring.evaluator import Evaluator
+from lightning_hacks.analysis.scoring.outcomes import Outline
 from lightning_hacks.analysis.scoring.sources import DEFAULT_BATCH, Source
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.run import Run
 
 REHEARSAL_COST = 3  # training steps charged for each rehearsed batch, whatever its size; a tiny model's costs about two
 FEWEST = 500  # examples of each set in an evaluation during the fit; an error rate is then within 4.5 points
+_STEPS = {"train": "train", "sanity": "val", "val": "val", "test": "test"}
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Evaluating(Observer):
         super().__init__(dirpath)
 
     def reset(self) -> None:
-        self.evaluator.steps = ()
+        self.evaluator.steps, self.evaluator.outlines = (), {}
         self._evaluations = 0
         self._allowance = Budget(self.budget)
 
@@ -67,6 +69,18 @@ class Evaluating(Observer):
 
     def evaluate(self, run: Run) -> None:
         """Score the model during the fit, if the budget allows. All ranks call this together."""
+
+    def outline(self, run: Run) -> None:
+        """Have the coming step recorded, if it is the first of its kind."""
+        if _STEPS[run.stage] not in self.evaluator.outlines and not run.dataloader_idx:
+            self.evaluator.outlines[_STEPS[run.stage]] = Outline()
+            run.watch(self)
+
+    def after_step(self, run: Run) -> None:
+        with run.attempt():
+            self.evaluator.outlines[_STEPS[run.stage]] = Outline.of(run.recording())
+
+    after_eval_step = after_step
 
     def close_window(self, run: Run) -> None:
         if not run.trainer.enable_validation and not run.alone:

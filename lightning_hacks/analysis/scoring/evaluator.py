@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,8 @@ class Evaluator:
         self.steps: tuple[Stage, ...] = ()
         """The module's steps to try, in order. Empty until `calibrate` has succeeded."""
         self.classifies = self.by_example = False
+        self.outlines: dict[str, outcomes.Outline] = {}
+        """By step."""
         self.guessing: float | None = None
         """The level of a classifier that guesses uniformly at random."""
 
@@ -121,12 +124,17 @@ class Evaluator:
 
     def _outcome(self, rehearsal: Rehearsal, batch: Any, step: Stage) -> Outcome:
         if self.predict is None:
-            return outcomes.from_recording(rehearsal.step(batch, step, self._is_enough))
+            outline = self.outlines.get(step, outcomes.Outline())
+            enough = partial(self._is_enough, outline.main)
+            recording = rehearsal.step(batch, step, enough, to_return=outline.logs_a_part)
+            if len(recording.losses) == outline.main + 1:
+                del recording.losses[: outline.main]
+            return outcomes.from_recording(recording)
         return outcomes.from_pair(rehearsal.call(self.predict, map_tensors(batch, lambda _, x: x.clone())))
 
-    def _is_enough(self, recording: Recording) -> bool:
+    def _is_enough(self, main: int, recording: Recording) -> bool:
         """Whether the step has shown what is scored. Where that is its loss, it runs until that is known."""
-        task = find_task(recording)
+        task = find_task(recording) if not main or len(recording.losses) > main else None
         return task is not None and (bool(task.sources) if self.metric is not None else classifies(task, recording))
 
     def _first_usable(self, rehearsal: Rehearsal, batch: Any, source: Source) -> tuple[Any, Outcome]:

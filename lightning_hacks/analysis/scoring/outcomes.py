@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_hacks.watch.recording import Recording
-from lightning_hacks.watch.task import Task, find_task, task_of_pair
+from lightning_hacks.watch.recording import Recording, names_whole_loss
+from lightning_hacks.watch.task import Task, find_task, main_loss, task_of_pair
 
 MOST_CLASSES = 1000  # with several labels an example, more classes than this are a vocabulary, and are not listed
 ROUNDING = 1e-3  # relative; about that of float16, by which a summed term may exceed the loss that holds it
@@ -56,11 +56,26 @@ def classifies(task: Task, recording: Recording) -> bool:
     return task.kind != "regression" and bool(task.sources) and not rebuilds_input
 
 
-def heads(recording: Recording, task: Task) -> int:
-    """The number of different predictions that the step's losses compare with the task's targets."""
-    rivals = [call.prediction for call in recording.losses if (call.op, call.sources) == (task.loss, task.sources)]
-    seen = [each.corner if each.kept is None else each.kept for each in rivals]
-    return 1 + sum(each is None or seen[0] is None or not torch.equal(each, seen[0]) for each in seen[1:])
+class Outline(NamedTuple):
+    """What a real step showed of the way in which it comes to its loss."""
+
+    main: int = 0
+    """How many of torch's losses it calls before its main one."""
+    heads: int = 1
+    """The number of different predictions that its losses compare with the main one's targets."""
+    logs_a_part: bool = False
+    """Whether the first value that it logs under the name of the loss is another than the one that it returns."""
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Outline":
+        logged = next((value for name, value in recording.logged.items() if names_whole_loss(name)), None)
+        logs_a_part = bool(logged and recording.returned and logged.item() != recording.returned.item())
+        if (main := main_loss(recording)) is None:
+            return cls(logs_a_part=logs_a_part)
+        rivals = [call.prediction for call in recording.losses if (call.op, call.sources) == (main.op, main.sources)]
+        seen = [each.corner if each.kept is None else each.kept for each in rivals]
+        heads = 1 + sum(each is None or seen[0] is None or not torch.equal(each, seen[0]) for each in seen[1:])
+        return cls([each is main for each in recording.losses].index(True), heads, logs_a_part)
 
 
 def _step_loss(recording: Recording) -> float | None:

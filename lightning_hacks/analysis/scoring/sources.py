@@ -101,7 +101,8 @@ class Source:
         if workers := min(loader.num_workers, len(plan)):
             options |= {"num_workers": workers, "multiprocessing_context": loader.multiprocessing_context}
         with forked_rng(_CPU, seed):  # and on copies, since reading an example may change the data set
-            dataset, options["collate_fn"] = ModuleCopier().copy((loader.dataset, loader.collate_fn))
+            parts = loader.dataset, loader.collate_fn
+            dataset, options["collate_fn"] = parts if workers else ModuleCopier().copy(parts)
             if self.indices is None:
                 fresh = data.DataLoader(dataset, loader.batch_size, **options)
             elif loader.batch_sampler is None:

@@ -95,6 +95,10 @@ class TransferMonitor(Evaluating):
         with run.attempt(FORGETTING):
             self._prepare_old_task(run)
 
+    def before_eval_batch(self, run: Run) -> None:
+        if run.stage == "sanity":  # what is scored must not change once the starting score is known
+            self.outline(run)
+
     def close_window(self, run: Run) -> None:
         if run.batches >= self._next_snapshot and not run.alone:
             with run.attempt(FROZEN_DRIFT):

@@ -65,6 +65,8 @@ class DataAudit(Observer):
         train = self._train
         if self._layout and (run.trainer.current_epoch != self._epoch or not (train.collecting or self._order.is_open)):
             self._epoch, train.collecting = None, False
+        if run.probing and self._predictions.training.batches:
+            run.watch(self)
         if self._epoch is None:
             return
         if self._layout and run.batch is not None:
@@ -73,6 +75,10 @@ class DataAudit(Observer):
             run.watch(self)
 
     def after_step(self, run: Run) -> None:
+        if run.probing:
+            self._predictions.training.renew(run.recording())
+        if self._epoch is None:
+            return
         is_first, layout = self._layout is None, self._layout or self._start(run)
         if self._train.wants_layer_inputs(run):
             with run.attempt(PREPROCESSING_MISMATCH):

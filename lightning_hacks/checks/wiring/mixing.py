@@ -172,9 +172,11 @@ def _input_layouts(inputs: dict[str, Tensor], count: int) -> list[dict[str, int]
 
 
 def _with_replaced(inputs: dict[str, Tensor], axes: dict[str, int], replaced: Tensor) -> dict[str, Tensor]:
-    rows = torch.arange(len(replaced))
-    rows[replaced] = rows[~replaced][: int(replaced.sum())]
-    return {name: x.clone().copy_(x.index_select(axes[name], rows.to(x.device))) for name, x in inputs.items()}
+    changed = {name: x.clone() for name, x in inputs.items()}
+    rows, others = replaced.nonzero()[:, 0], (~replaced).nonzero()[: int(replaced.sum()), 0]
+    for name, x in changed.items():
+        x.index_copy_(axes[name], rows.to(x.device), x.index_select(axes[name], others.to(x.device)))
+    return changed
 
 
 def _compared(recording: Recording, task: Task | None) -> list[Value]:

@@ -69,6 +69,11 @@ class Slots:
             self._memories.setdefault(storage, slot.memory)
             self._views[slot.memory][_place(tensor)] = slot
 
+    def rebind(self, tensor: Tensor, data: Tensor) -> None:
+        """`tensor.data = data`. A weight is always read as it is now."""
+        if not isinstance(tensor, nn.Parameter):
+            self.bind(tensor, self.of(data))
+
     def base(self, slot: Slot) -> Slot:
         """The first tensor that was seen in the same memory."""
         return next(iter(self._views[slot.memory].values()), slot)

@@ -87,6 +87,8 @@ class Tracer(TorchFunctionMode):
         """Make the call, and note it."""
         if not self.is_listening():
             return func(*args, **kwargs)
+        if getattr(func, "__name__", "") == "__set__" and func.__self__.__name__ == "data":
+            self.safely(self.slots.rebind, *args)
         function = _described(func)
         if function is None:
             return func(*args, **kwargs)

@@ -7,11 +7,11 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
-from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,14 @@ from torch import Tensor, nn
 
 from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch import compat
+from lightning_hacks.watch.arrays import byte_size
+from lightning_hacks.watch.nests import plain
+from lightning_hacks.watch.rehearse.scopes import Scopes
 
 LONG = 1000  # members from which a list or dict is data: each is then copied only when it is looked up
-ARRAYS = 2**25  # bytes of NumPy arrays that are copied; further ones are shared and cannot be written to
+ARRAYS = 2**25  # bytes of NumPy arrays that are copied; further ones are shared
+SMALL_TENSOR = 2**16  # bytes up to which a buffer is copied, since a write through `.numpy()` passes any guard
+_WRITTEN_IN_C = 1 << 8  # the flag of a type that cannot be changed
 _ATOMS = {bool, int, float, complex, str, bytes, range, slice, object, type(None), type(...), torch.Size}
 _SHARED = (type, ModuleType, Enum, np.generic, np.dtype, logging.Logger, threading.Thread, *weakref.ProxyTypes)
 _TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "tensorboardX", "tqdm"}
@@ -53,7 +58,7 @@ class Inert:
 
 
 class Copier:
-    """Like `copy.deepcopy`, but it runs no copying code of a plain Python class, and it follows closures.
+    """Like `copy.deepcopy`, but it runs no copying code of a plain Python class, and it follows closures and globals.
 
     A copied tensor is another object over the same memory, so code that may write to it must run under a `Guard`.
     """
@@ -63,6 +68,7 @@ class Copier:
         """By the id of each copied tensor."""
         self._memo: dict[int, tuple[Any, Any]] = {}
         self._room = ARRAYS
+        self._scopes = Scopes(self.copy, self.remember)
 
     def copy(self, value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -103,7 +109,8 @@ class Copier:
         if nn.parameter.is_lazy(value):
             raise Skip("lazy layers have not been initialised")
         with torch.inference_mode(False), compat.without_torch_function(), compat.without_dispatch_modes():
-            data = value.detach().clone() if value.is_inference() else value.data
+            is_small = byte_size([value]) <= SMALL_TENSOR and not isinstance(value, nn.Parameter)
+            data = plain(value).clone() if value.is_inference() or is_small else value.data
             if type(data) is Tensor and type(value) is not Tensor:
                 data = compat.as_parameter(type(value), data, value.requires_grad)
             vars(data).update(vars(value))
@@ -113,8 +120,10 @@ class Copier:
     def instance(self, value: Any, kind: type) -> Any:
         """An object that cannot be copied, such as a lock or a database handle, is shared."""
         try:
-            copied: Any = object.__new__(_without_finaliser(kind))
-        except TypeError:  # it has state in C
+            if any(base.__flags__ & _WRITTEN_IN_C for base in kind.__mro__[:-1]):
+                return self._rebuilt(value)
+            copied: Any = object.__new__(self._scopes.subclass(kind))
+        except TypeError:  # it has state in C++
             return self._rebuilt(value)
         self._fill(value, self.remember(value, copied))
         return copied
@@ -143,7 +152,7 @@ class Copier:
         if value.nbytes <= self._room and value.flags.writeable:
             self._room -= value.nbytes
             return value.copy()
-        view = value.view()
+        view = value.view(_CopiedRows) if type(value) in (np.ndarray, np.memmap) else value.view()
         view.flags.writeable = False
         return view
 
@@ -153,9 +162,7 @@ class Copier:
             is_data = len(value) > LONG or not (kind is tuple or hasattr(value, "_fields"))
             return value if is_data else tuple.__new__(kind, map(self.copy, value))
         if kind in (list, dict) and len(value) > LONG:
-            lazy = (_LazyList if kind is list else _LazyDict)(value)
-            lazy.copier = self
-            return lazy
+            return _lazy(value, self.copy)
         copied = self.remember(value, copy.copy(value))
         if isinstance(value, dict | list):
             for key, member in list(value.items() if isinstance(value, dict) else enumerate(value)):
@@ -178,48 +185,46 @@ class Copier:
         if isinstance(value, partial):
             return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
         if isinstance(value, MethodType):
-            return MethodType(value.__func__, self.copy(value.__self__))
+            return MethodType(self.copy(value.__func__), self.copy(value.__self__))
         if isinstance(value, BuiltinFunctionType):  # such as the `append` of a list
-            is_bound = isinstance(value.__self__, list | dict | set | deque)
-            return getattr(self.copy(value.__self__), value.__name__) if is_bound else value
-        return self._function(value) if (plain := compat.uncompiled(value)) is value else self.copy(plain)
+            owner = self.copy(value.__self__)
+            return value if owner is value.__self__ else getattr(owner, value.__name__)
+        return self._scopes.function(value) if (inner := compat.uncompiled(value)) is value else self.copy(inner)
 
     def rebound(self, value: Any) -> Any:
         """A function that the user has handed us. It uses the copies of models, and all else as it was."""
         if isinstance(getattr(value, "__self__", value), nn.Module):
             return self.copy(value)
-        return self._function(value, nn.Module) if isinstance(value, FunctionType) else value
-
-    def _function(self, value: FunctionType, kind: type = object) -> FunctionType:
-        """With copies of what it has captured of this kind, and of the models that it names as globals."""
-        scope, closure = value.__globals__, value.__closure__ or ()
-        models = [name for name in value.__code__.co_names if isinstance(scope.get(name), nn.Module)]
-        if not (closure or models):
-            return value
-        cells = tuple(CellType() if isinstance(_content(cell), kind) else cell for cell in closure)
-        copied = FunctionType(value.__code__, dict(scope) if models else scope, None, value.__defaults__, cells)
-        copied.__kwdefaults__ = value.__kwdefaults__
-        vars(self.remember(value, copied)).update(vars(value))
-        copied.__globals__.update({name: self.copy(scope[name]) for name in models})
-        for cell, original in zip(cells, closure):
-            if cell is not original:
-                cell.cell_contents = self.copy(_content(original))
-        return copied
+        return self._scopes.with_models_copied(value) if isinstance(value, FunctionType) else value
 
 
-class _Lazy:
-    copier: Copier
+def _lazy(value: list[Any] | dict[Any, Any], copy: Callable[[Any], Any]) -> Any:
+    """A copy whose members are copied only as they are taken out."""
+    kind: Any = type(value)
+
+    def taking(name: str) -> Callable[..., Any]:
+        return lambda self, *args: copy(getattr(kind, name)(self, *args))
+
+    def listing(name: str) -> Callable[..., Any]:
+        return lambda self: (
+            map(copy, getattr(kind, name)(self)) if kind is list else [*map(copy, getattr(kind, name)(self))]
+        )
+
+    taken = {name: taking(name) for name in ("__getitem__", "pop", "get", "setdefault") if hasattr(kind, name)}
+    listed = {name: listing(name) for name in (("__iter__",) if kind is list else ("values", "items"))}
+    return type(kind.__name__, (kind,), taken | listed)(value)
+
+
+class _CopiedRows(np.ndarray):
+    """A large array that is shared. What is taken from it is a copy, and what is assigned to it is dropped."""
 
     def __getitem__(self, key: Any) -> Any:
-        return self.copier.copy(super().__getitem__(key))  # type: ignore[misc]
+        part = np.asarray(self)[key]
+        return part if self.flags.writeable else part.copy() if isinstance(part, np.ndarray) else part
 
-
-class _LazyList(_Lazy, list[Any]):
-    pass
-
-
-class _LazyDict(_Lazy, dict[Any, Any]):
-    pass
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self.flags.writeable:  # the result of a calculation with it
+            super().__setitem__(key, value)
 
 
 class _Unavailable:
@@ -230,20 +235,8 @@ class _Unavailable:
         raise Skip("the step draws from an iterator of its own, which would lose those items: pass predict")
 
 
-def _content(cell: CellType) -> Any:
-    with suppress(ValueError):  # not assigned yet
-        return cell.cell_contents
-    return None
-
-
 def _discarding(file: io.IOBase) -> Any:
     return open(os.devnull, "w" if isinstance(file, io.TextIOBase) else "wb")
-
-
-@cache
-def _without_finaliser(kind: type) -> type:
-    """A copy that is dropped must not close what it shares with the original."""
-    return type(kind)(kind.__name__, (kind,), {"__del__": lambda _: None}) if hasattr(kind, "__del__") else kind
 
 
 @cache

@@ -3,6 +3,7 @@
 import builtins
 import inspect
 import io
+import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from lightning_hacks.watch.patches import patched
+from lightning_hacks.watch.rehearse.copies import Inert
 
 _CHANGES = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace")
 _CACHING = ("importlib", "triton", "numba", "cupy")  # these write caches of their own, and read them back
@@ -33,12 +35,13 @@ def without_files(before_write: Callable[[], None]) -> AbstractContextManager[No
 
     changes = [(os, name, skipping) for name in _CHANGES]
     saving = [(builtins, "open", opening), (io, "open", opening), (torch, "save", skipping)]
-    return patched([*saving, *changes, (builtins, "print", lambda _: lambda *args, **kwargs: None)])
+    silent = [(owner, name, lambda _: Inert()) for owner, name in ((builtins, "print"), (logging.Logger, "handle"))]
+    return patched([*saving, *changes, *silent])
 
 
 def _is_caching() -> bool:
     frame = inspect.currentframe()
-    while frame and not (name := frame.f_globals.get("__name__", "")).startswith("lightning_hacks.watch.rehearsal"):
+    while frame and not (name := frame.f_globals.get("__name__", "")).startswith(__package__):
         if name.partition(".")[0] in _CACHING:
             return True
         frame = frame.f_back

@@ -1,7 +1,6 @@
 """Run the user's step on other data: on a copy of the module that shares its weights, and only as far as needed."""
 
 import inspect
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 
 from lightning_hacks.core.findings import Skip
 from lightning_hacks.watch import compat, shards
-from lightning_hacks.watch.guard import Guard, forked_rng
+from lightning_hacks.watch.guard import MOST_COPIED, Guard, forked_rng
 from lightning_hacks.watch.nests import map_tensors
 from lightning_hacks.watch.record.tracer import Tracer, scripts_traced
-from lightning_hacks.watch.recording import Recording
+from lightning_hacks.watch.recording import Recording, names_whole_loss
 from lightning_hacks.watch.rehearse.copies import Inert
 from lightning_hacks.watch.rehearse.no_files import without_files
 from lightning_hacks.watch.rehearse.stand_ins import ModuleCopier
@@ -23,7 +22,6 @@ from lightning_hacks.watch.rehearse.stand_ins import ModuleCopier
 Stage = Literal["train", "val", "test"]
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
 _RUNNING = {"train": "training", "val": "validating", "test": "testing"}
-_WHOLE_LOSS = re.compile(r"([\W_]|train(ing)?|val(id(ation)?)?|eval|test|total|step|batch)*loss([\W_]|train|val|step)*")
 
 
 class _Leave(BaseException):
@@ -36,6 +34,7 @@ class _Cues:
     def __init__(self) -> None:
         self.tracer: Tracer | None = None
         self.loss: Any = None
+        self.leaves_at_log = True
         self._enough: Callable[[Recording], bool] | None = None
 
     @contextmanager
@@ -53,7 +52,7 @@ class _Cues:
         if self.tracer is None:
             return
         self.tracer.note_log(name, value)
-        if _WHOLE_LOSS.fullmatch(name.lower()) and isinstance(value, Tensor) and value.numel() == 1:
+        if self.leaves_at_log and names_whole_loss(name) and isinstance(value, Tensor) and value.numel() == 1:
             self.loss = value
             if value.requires_grad or not torch.is_grad_enabled():
                 self.tracer.note_output(value)
@@ -81,6 +80,7 @@ class Rehearsal:
     def __init__(self, module: Any, *, together: bool = False, own_weights: bool = False) -> None:
         self._trainer, self._cues = compat.trainer_of(module), _Cues()
         self.device: torch.device = module.device
+        self._is_in_eval = False
         if shards.is_flattened_anywhere(module):
             raise Skip("the weights are sharded in a form that cannot be copied")
         if (sharded := shards.is_sharded(module)) and not together:
@@ -112,7 +112,8 @@ class Rehearsal:
                 self._announce(stage)
                 plugin = self._trainer.precision_plugin
                 stack.enter_context(plugin.train_step_context() if stage == "train" else plugin.val_step_context())
-            if stage != "train" and self.module.training:
+            if stage != "train" and not self._is_in_eval:
+                self._is_in_eval = True
                 self.module.eval() if self._trainer is None else self.module.on_validation_model_eval()
             yield
 
@@ -132,14 +133,16 @@ class Rehearsal:
                 batch = self._trainer.precision_plugin.convert_input(batch)
             return after(transfer(before(batch, 0), self.device, 0), 0)
 
-    def step(self, batch: Any, step: Stage, enough: Callable[[Recording], bool] | None = None) -> Recording:
+    def step(
+        self, batch: Any, step: Stage, enough: Callable[[Recording], bool] | None = None, *, to_return: bool = False
+    ) -> Recording:
         """Run a step on a copy of `batch`, up to its loss or until `enough` holds of the recording.
 
-        Where the module lacks that step, `training_step` runs.
+        `to_return` is for a step that logs only a part of its loss. Where the module lacks that step, `training_step` runs.
         """
         method = getattr(self.module, STEPS[step] if _overrides(self.module, STEPS[step]) else STEPS["train"])
         batch = map_tensors(batch, lambda _, tensor: tensor.clone())
-        tracer = Tracer(self.module)
+        tracer, self._cues.leaves_at_log = Tracer(self.module), not to_return
         tracer.slots.keeps_outputs = True
         tracer.note_batch(batch)
         try:
@@ -176,7 +179,7 @@ def rehearse_region(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> tu
         with tracer.paused():
             grad = torch.is_grad_enabled()
             stack.enter_context(compat.without_dispatch_modes())
-            stack.enter_context(_isolated(Guard(), cues, tracer.recording.tape.device, None))
+            stack.enter_context(_isolated(Guard(most_copied=MOST_COPIED), cues, tracer.recording.tape.device, None))
             stack.enter_context(torch.set_grad_enabled(grad))
             # The graph shows what autograd follows. It is never run backwards, so it needs no activations.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Inert(), Inert()))

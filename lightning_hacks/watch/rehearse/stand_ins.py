@@ -12,6 +12,8 @@ from lightning_hacks.watch.shards import is_fsdp2
 
 _LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _FSDP = ("torch.distributed.fsdp", "torch.distributed._composable")
+# Through these a step writes elsewhere, or waits for another thread. A data set may need them to read.
+_CHANNELS = {"queue", "_queue", "threading", "concurrent", "multiprocessing", "subprocess", "socket", "sqlite3", "_csv"}
 _NOTHING = Inert()
 _SILENCED = ("print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer", "toggled_optimizer", "lr_schedulers")
 
@@ -30,6 +32,9 @@ class ModuleCopier(Copier):
         package = type(value).__module__
         if isinstance(value, torch.optim.Optimizer) or "LightningOptimizer" in bases:
             return _idle_optimizer(value.param_groups)
+        is_channel = any(base.__module__.partition(".")[0] in _CHANNELS for base in type(value).__mro__)
+        if self._on_log is not _NOTHING and is_channel:
+            return Inert()
         if "Logger" in bases or ("Callback" in bases and package.startswith("lightning_hacks.")):
             return Inert()
         if "Trainer" in bases:

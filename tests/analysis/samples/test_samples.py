@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_hacks import SampleLogger
+from lightning_hacks.analysis.samples import fixed_set
 from lightning_hacks.render import media
 from lightning_hacks.render.html import page
 from tests.helpers import Classifier, alarms, digits, fit, loaders, make_trainer, record_of, status
@@ -336,3 +337,14 @@ def test_key_points_and_boxes_are_numbers_and_a_depth_map_is_a_picture(shape, dr
     module = with_loss(nn.Sequential(nn.Flatten(), nn.Linear(64, np.prod(shape)), nn.Unflatten(1, shape)), F.l1_loss)
     views = show(module, loaders(digits()[0][:20], torch.randn(20, *shape)))
     assert ("image" in row(views["predictions"], "final")[0], "fit" not in views) == (drawn, drawn)
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_batch_too_large_to_keep_is_shown_as_its_step_saw_it(monkeypatch, splits):
+    monkeypatch.setattr(fixed_set, "MOST_BYTES", 1000)
+    data, callback = loaders()[:splits], SampleLogger()
+    fit(Classifier(), data, callback, max_epochs=2)
+    views = {view["name"]: view for view in callback.report.sections["samples"]["views"]}
+    assert np.sum(views["confusion"]["counts"]) == data[-1].batch_size
+    assert len(row(views["mistakes"], "saliency")) == len(row(views["mistakes"], "input")) > 0
+    assert views["predictions"]["rows"][-1]["label"] == ("final" if splits == 2 else "step 63")

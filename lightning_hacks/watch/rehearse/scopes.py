@@ -1,0 +1,139 @@
+"""Copies of the user's functions and classes, which see copies of their globals, closures and class attributes."""
+
+import dis
+import sys
+import sysconfig
+from abc import ABCMeta
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from lightning_hacks.watch import compat
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+_METHODS = (FunctionType, property, staticmethod, classmethod)
+_STATE = (list, dict, set)
+
+
+class Scopes:
+    """`copy` gives what stands for any object, and `remember` notes a copy before its parts are made."""
+
+    def __init__(self, copy: Callable[[Any], Any], remember: Callable[[Any, Any], Any]) -> None:
+        self._copy, self._remember = copy, remember
+        self._globals: dict[tuple[int, bool], _Globals] = {}
+        self._classes: dict[type, type] = {}
+
+    def function(self, value: FunctionType) -> FunctionType:
+        """A library's globals are its own business, but its closures may hold the user's objects."""
+        is_own, uses_super = _is_users(value.__module__), _names_class_in_super(value.__code__)
+        if not (is_own or value.__closure__):
+            return value
+
+        def look_up(each: Any) -> Any:
+            """A copied class derives from the real one, so `super` must start after that."""
+            if isinstance(each, type):
+                return self.subclass(each) if not uses_super and _holds_state(each) else each
+            return self._copy(each)
+
+        key = id(value.__globals__), uses_super
+        scope = self._globals.setdefault(key, _Globals(value.__globals__, look_up)) if is_own else value.__globals__
+        return self._rebuilt(value, scope, look_up, object)
+
+    def with_models_copied(self, value: FunctionType) -> FunctionType:
+        """For a function that the user has handed us, whose other effects are meant."""
+        scope = value.__globals__
+        models = [name for name in value.__code__.co_names if isinstance(scope.get(name), nn.Module)]
+        scope = scope | {name: self._copy(scope[name]) for name in models} if models else scope
+        return self._rebuilt(value, scope, self._copy, nn.Module)
+
+    def subclass(self, kind: type) -> type:
+        """The class of a copy. It has no finaliser, which would close what the copy shares with the original."""
+        is_own = _is_users(kind.__module__)
+        if type(kind) not in (type, ABCMeta) or not (is_own or hasattr(kind, "__del__")):
+            return kind
+        if kind not in self._classes:
+            bases = [self.subclass(base) for base in kind.__bases__ if _is_users(base.__module__)]
+            bases = [base for base in bases if base not in kind.__bases__]
+            names: dict[str, Any] = {"__slots__": (), "__module__": kind.__module__, "__qualname__": kind.__qualname__}
+            names |= {"__del__": lambda _: None} if hasattr(kind, "__del__") else {}
+            self._classes[kind] = made = type(kind)(kind.__name__, (_quiet(), kind, *bases), names)
+            for name, member in vars(kind).items() if is_own else ():
+                is_special = name.startswith(("__", "_abc_")) and not isinstance(member, FunctionType)
+                if (
+                    not is_special
+                    and name not in ("__del__", "__hash__")
+                    and (each := self._member(member)) is not member
+                ):
+                    setattr(made, name, each)
+        return self._classes[kind]
+
+    def _member(self, member: Any) -> Any:
+        if type(member) is property:
+            return property(*map(self._copy, (member.fget, member.fset, member.fdel)))
+        if type(member) in (staticmethod, classmethod):
+            return type(member)(self._copy(member.__func__))
+        return member if hasattr(type(member), "__get__") and type(member) not in _METHODS else self._copy(member)
+
+    def _rebuilt(self, value: FunctionType, scope: Any, look_up: Callable[[Any], Any], kind: type) -> FunctionType:
+        closure = [(cell, _content(cell)) for cell in value.__closure__ or ()]
+        is_copied = (
+            isinstance(each[1], kind) and name != "__class__" for name, each in zip(value.__code__.co_freevars, closure)
+        )
+        cells = tuple(CellType() if copied else cell for copied, (cell, _) in zip(is_copied, closure))
+        copied = FunctionType(value.__code__, scope, value.__name__, value.__defaults__, cells)
+        copied.__kwdefaults__ = value.__kwdefaults__
+        vars(self._remember(value, copied)).update(vars(value))
+        for cell, (original, content) in zip(cells, closure):
+            if cell is not original:
+                cell.cell_contents = look_up(content)
+        return copied
+
+
+class _Globals(dict[str, Any]):
+    """Each name is copied when it is first used. Assignments stay here."""
+
+    def __init__(self, real: dict[str, Any], look_up: Callable[[Any], Any]) -> None:
+        super().__init__({name: value for name, value in real.items() if name.startswith("__")})
+        self._real, self._look_up = real, look_up
+
+    def __missing__(self, name: str) -> Any:
+        with compat.without_torch_function(), compat.without_dispatch_modes():  # this is no part of the step
+            return self.setdefault(name, self._look_up(self._real[name]))
+
+
+def _quiet() -> type:
+    """A first base that keeps a copied class out of the registries that `__init_subclass__` fills."""
+    return type("Quiet", (), {"__slots__": (), "__init_subclass__": lambda *_, **__: None})
+
+
+def _is_users(name: str | None) -> bool:
+    """Whether the module of this name is a script, a notebook or part of a checkout."""
+    package = (name or "builtins").partition(".")[0]
+    if package == "lightning_hacks" or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(str(name)), "__file__", None) or ""
+    return not file.startswith(_LIBRARIES) and "site-packages" not in file
+
+
+@cache
+def _names_class_in_super(code: CodeType) -> bool:
+    """As in `super(Net, self)`."""
+    pairs = pairwise(dis.get_instructions(code)) if "super" in code.co_names else ()
+    return any(a.argval == "super" and b.opname.startswith("LOAD") and b.argval != "__class__" for a, b in pairs)
+
+
+def _holds_state(kind: type) -> bool:
+    """Any other class stays the real one, so that `isinstance` still knows the objects of a batch."""
+    members = (value for name, value in vars(kind).items() if not name.startswith("__"))
+    return issubclass(kind, nn.Module) or any(isinstance(each, _STATE) for each in members)
+
+
+def _content(cell: CellType) -> Any:
+    with suppress(ValueError):  # not assigned yet
+        return cell.cell_contents
+    return None
