@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import lightning as L
+import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
@@ -17,6 +18,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_hacks.engine.recorder import Recorder
 
 ROOT = Path(__file__).parents[1]
+loads_state_for_tests = pytest.mark.skipif(
+    L.__version__.startswith("2.4."), reason="Lightning 2.4 gives callbacks their state only when a fit resumes"
+)
 QUIET = {
     "accelerator": "cpu",
     "logger": False,

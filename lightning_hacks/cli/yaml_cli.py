@@ -27,6 +27,11 @@ class Parser(LightningArgumentParser):
 
 
 class CLI(LightningCLI):
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        parser = super().init_parser(**kwargs)
+        parser.__class__ = Parser  # Lightning 2.4 takes no `parser_class`
+        return parser
+
     def instantiate_classes(self) -> None:
         try:
             super().instantiate_classes()

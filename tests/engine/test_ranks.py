@@ -15,7 +15,7 @@ import torch
 
 from lightning_hacks import load_report
 from tests.control.stopping_helpers import finite
-from tests.helpers import ROOT
+from tests.helpers import ROOT, loads_state_for_tests
 
 TIMEOUT = 240
 FAULTS = ["missing_metric", "nan_metric", "nan_weights", "guarded_nan", "broken_check"]
@@ -131,6 +131,7 @@ def test_the_parent_of_spawned_ranks_gets_the_best_weights(jobs):
     assert job.parent("healthy") == {"error": None, "weights": job.seen("healthy")["weights"]}
 
 
+@loads_state_for_tests
 def test_spawned_ranks_that_test_without_a_model_get_the_best_weights(jobs):
     job = jobs(SPAWN)
     assert json.loads((job.folder / "tested.json").read_text()) == job.seen("healthy")["weights"]

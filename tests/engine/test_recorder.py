@@ -12,7 +12,17 @@ from lightning_hacks import FindingError, Hacks, LossMonitor, load_report
 from lightning_hacks.core.catalog import catalog
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.recorder import Recorder
-from tests.helpers import Classifier, alarms, digits, fit, loaders, make_trainer, record_of, status
+from tests.helpers import (
+    Classifier,
+    alarms,
+    digits,
+    fit,
+    loaders,
+    loads_state_for_tests,
+    make_trainer,
+    record_of,
+    status,
+)
 
 
 class Planted(Observer):
@@ -72,7 +82,7 @@ def test_a_resumed_run_keeps_its_folder_and_its_findings():
     assert [each.subject for each in load_report(path).findings] == ["net.1.weight", "later"]
 
 
-@pytest.mark.parametrize("same_trainer", [True, False])
+@pytest.mark.parametrize("same_trainer", [True, pytest.param(False, marks=loads_state_for_tests)])
 def test_testing_an_early_checkpoint_adds_to_the_fits_report(same_trainer):
     saver = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
     trainer = short_fit(Planted(), saver, enable_checkpointing=True)

@@ -171,6 +171,7 @@ def test_an_old_gradient_that_keeps_a_frozen_weight_moving(set_to_none):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(L.pytorch.callbacks, "EMAWeightAveraging"), reason="needs Lightning 2.6")
 def test_the_configs_with_lightnings_own_callbacks_forget_less():
     plain, *gentle = (verdicts.run_config(name, 0) for name in ("forgetting", "freezing", "weight-averaging"))
     falls = [verdicts.outcome(record, "forgetting")[1] for record in (plain, *gentle)]
