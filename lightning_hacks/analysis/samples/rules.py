@@ -8,13 +8,11 @@ from lightning_hacks.core.findings import Rule, Verdict
 COLLAPSED_OUTPUTS = Rule(
     code="collapsed-outputs",
     severity="warning",
-    detects="The samples from `generate` have a small part of the variety of the training data or, where the two "
-    "cannot be compared, of the variety that they had earlier.",
+    detects="Samples from `generate` that are much less diverse than the training data, or than earlier samples.",
     why="The generator covers a few modes of the data and drops the rest, and its loss need not show it.",
     fix="In a GAN, lower the generator's learning rate or regularise the critic. In a VAE, anneal the KL weight. "
     "An earlier checkpoint may still have the variety.",
-    caveat="A `generate` that asks for near-copies, such as one class or a short interpolation, has little variety "
-    "by design. So has a generator that has barely been trained.",
+    caveat="It can fire on a barely trained generator, or if `generate` asks for similar samples, such as one class.",
 )
 # Of the reference's two distances. Small healthy GANs and VAEs, on digits and on a ring of modes, stayed above 0.22
 # and 0.48 after 256 steps. A GAN on one or two of eight modes had 0.04 to 0.34 of the second.

@@ -23,16 +23,16 @@ FORGETTING = Rule(
     severity="warning",
     detects="The score on the old task is worse than when fine-tuning began, beyond noise and the tolerance.",
     why="Training on the new task overwrites what the model knew, and the new task's metrics do not show it.",
-    fix="Freeze the early layers, lower the learning rate, stop earlier, or replay old data beside the new.",
-    caveat="It is harmless if the old task no longer matters.",
+    fix="Freeze the early layers, lower the learning rate, stop earlier, or mix old data in with the new.",
+    caveat="It also fires if the old task no longer matters to you.",
 )
 FROZEN_DRIFT = Rule(
     code="frozen-drift",
     severity="warning",
-    detects="A frozen layer still changes: through its running statistics, or through a gradient left from before.",
-    why="The part that was meant to be kept computes something else, and the layers after it chase a moving input.",
+    detects="A frozen layer that still changes, through its running statistics or a leftover gradient.",
+    why="Its output changes although you meant to keep it, and the later layers have to keep adapting.",
     fix="Put frozen norm layers in eval mode: requires_grad=False does not stop their running statistics.",
-    caveat="Letting BatchNorm statistics adapt to a new domain can be deliberate.",
+    caveat="It can fire when BatchNorm statistics adapt to a new domain on purpose.",
 )
 
 

@@ -15,22 +15,20 @@ RANK_DRIFT = Rule(
     severity="error",
     detects="The replicas of a data-parallel model hold different weights.",
     why="Each rank trains a model of its own, and the checkpoint holds only rank 0's.",
-    fix=(
-        "Make every change to weights, gradients and learning rates on all ranks alike. DDP averages only the "
-        "gradients of parameters that required them when the fit began."
-    ),
-    caveat="Weights that differ by design, as per-rank experts do, must be on DDP's list of parameters to ignore.",
+    fix="Make every change to weights, gradients and learning rates on all ranks. DDP averages only the gradients of "
+    "parameters that had requires_grad=True when the fit began.",
+    caveat="It can fire on weights that differ by design, such as per-rank experts, unless DDP is told to ignore them.",
 )
 RANK_DUPLICATE = Rule(
     code="rank-duplicate",
     severity="error",
     detects="Ranks draw the same training batches.",
-    why="The extra devices repeat each other's work, so the true batch is no larger than on one.",
+    why="The devices repeat each other's work, so the effective batch size is that of one device.",
     fix=(
         "Shard an IterableDataset by `trainer.global_rank`, and seed generated data by it. For a map-style dataset, "
         "leave `use_distributed_sampler` on or pass a DistributedSampler."
     ),
-    caveat="Ranks may share batches by design, when each adds noise of its own inside the step.",
+    caveat="It can fire when ranks share batches by design and each adds its own noise in the step.",
 )
 
 

@@ -16,7 +16,7 @@ BAD_STEP = Rule(
     detects="`BadStepGuard` skipped an update because a loss or gradient was non-finite or far above the recent ones.",
     why="The weights are unharmed, but the cause, often a corrupt sample or an unstable operation, is still there.",
     fix="Load the saved batch with `torch.load` and run the step on it under `torch.autograd.detect_anomaly()`.",
-    caveat="A rare, valid sample with a huge loss is skipped too. Raise `spike_factor`, or set it to None.",
+    caveat="It can fire on a rare but valid sample with a huge loss. Raise `spike_factor`, or set it to None.",
     explains=("non-finite", "loss-spike"),
 )
 

@@ -10,9 +10,10 @@ NON_FINITE_STOP = Rule(
     code="non-finite-stop",
     severity="error",
     detects="`EarlyStopping` ended the run because its metric or the weights became NaN or infinite.",
-    why="The run has failed. Going on, or stopping in the usual way, would overwrite good checkpoints with it.",
+    why="The run has failed. Continuing, or stopping normally, could overwrite good checkpoints with NaN weights.",
     fix="Resume from the last checkpoint with a lower learning rate, gradient clipping or `BadStepGuard`.",
-    caveat="A metric can be NaN by itself, as a ratio of 0 to 0 is. `check_finite=False` lets such a run go on.",
+    caveat="It can fire on a healthy model whose metric is 0/0. With `check_finite=False`, `patience='auto'` stops "
+    "only at the third such value in a row.",
 )
 
 

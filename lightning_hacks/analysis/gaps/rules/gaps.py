@@ -23,15 +23,16 @@ AVOIDABLE_BIAS = Rule(
     detects="The model does worse than the human level on examples that it was trained on.",
     why="More data or regularisation cannot help a model that does not fit the data it has.",
     fix="Try a bigger model, longer training, or a better optimiser or architecture.",
-    caveat="The human level may be too hopeful, and augmentation or wrong labels inflate the training error.",
+    caveat="It can fire if the human level is too optimistic, or if augmentation or wrong labels inflate the training "
+    "error.",
 )
 VARIANCE = Rule(
     code="variance",
     severity="warning",
     detects="The model does worse on unseen examples from the training distribution than on those it was trained on.",
-    why="It has learned particulars of its training examples that do not carry over.",
+    why="The model has fitted details of its training examples that do not generalise.",
     fix="Try more data, regularisation, augmentation or early stopping.",
-    caveat="With no train-dev set, the gap is measured up to dev and includes any data mismatch.",
+    caveat="Without a train-dev set, it can fire on what is really data mismatch.",
 )
 DATA_MISMATCH = Rule(
     code="data-mismatch",
@@ -39,15 +40,15 @@ DATA_MISMATCH = Rule(
     detects="The model does worse on dev than on unseen examples from the training distribution.",
     why="It generalises, but to the wrong data. More of the same training data will not close this gap.",
     fix="Get training data that is more like dev, or synthesise or augment towards it.",
-    caveat="Dev may simply be harder, or train-dev may share groups or repeats with the training set.",
+    caveat="It can fire if dev is simply harder, or if train-dev shares groups or duplicates with the training set.",
 )
 DEV_OVERFIT = Rule(
     code="dev-overfit",
     severity="warning",
     detects="The model does worse on test than on dev.",
-    why="Choices were tuned to the dev set, so dev scores promise more than new data will give.",
+    why="Your choices were tuned to the dev set, so its score overestimates the score on new data.",
     fix="Get more dev data.",
-    caveat="The test set may come from another distribution, which dev-test-mismatch looks for.",
+    caveat="It can fire if the test set comes from another distribution, which dev-test-mismatch checks.",
 )
 RULES = {rule.code: rule for rule in (AVOIDABLE_BIAS, VARIANCE, DATA_MISMATCH, DEV_OVERFIT)}
 _CODES = {

@@ -16,10 +16,10 @@ CONSTANT = 1e-12  # a feature with less spread is constant; a margin above float
 DEV_TEST_MISMATCH = Rule(
     code="dev-test-mismatch",
     severity="warning",
-    detects="A small classifier on the model's features tells dev examples from test examples.",
-    why="Work that improves the dev score is aimed at another target than the one that the test set measures.",
+    detects="Dev and test sets that a linear classifier on the model's features can tell apart.",
+    why="Improving the dev score may not improve the test score.",
     fix="Draw dev and test from one distribution, the one that the model will meet: pool them and split again.",
-    caveat="Sets of a few groups each, such as speakers or patients, differ even when the groups were drawn alike.",
+    caveat="It can fire if each set has only a few groups, such as speakers or patients, even from one population.",
     explains=("dev-overfit",),
 )
 

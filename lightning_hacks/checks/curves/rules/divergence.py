@@ -15,11 +15,11 @@ from lightning_hacks.core.symptoms import STALLED
 DIVERGENCE = Rule(
     code="divergence",
     severity="warning",
-    detects="A training loss that stays far above where it began, or has given back much of what it gained.",
-    why="The steps are too large for the loss surface, and the model is unlearning. It seldom recovers in full.",
+    detects="A training loss that stays far above its initial value, or has lost much of its progress.",
+    why="The updates are too large and undo what the model has learned. It seldom recovers fully.",
     fix="Go back to a checkpoint from before the rise, and lower the learning rate, lengthen the warm-up or clip "
     "gradients.",
-    caveat="A curriculum, or a loss term whose weight is ramped up, raises the loss on purpose.",
+    caveat="It can fire under a curriculum, or when the weight of a loss term is ramped up.",
     explains=("loss-spike", *STALLED),
 )
 

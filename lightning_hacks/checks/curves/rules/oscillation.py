@@ -13,11 +13,11 @@ from lightning_hacks.core.findings import Rule
 OSCILLATION = Rule(
     code="oscillation",
     severity="warning",
-    detects="A training loss that zigzags from step to step, or rises and falls in slow waves or repeated swings.",
-    why="The optimizer overshoots, or two players chase each other, so the weights circle instead of settling.",
+    detects="A training loss that alternates from step to step, or rises and falls repeatedly.",
+    why="The optimizer overshoots, or a GAN's networks undo each other's progress, so the weights do not converge.",
     fix="Lower the learning rate. For slow waves, lower the momentum too, and shuffle the data. In a GAN, set Adam's "
     "beta1 to 0.5 or less, and regularise the discriminator.",
-    caveat="Tasks or data sets that take turns give the same picture, as does a cyclic schedule that was not logged.",
+    caveat="It can fire when tasks or data sets alternate, or under a cyclic learning rate that was not logged.",
     explains=("plateau", "loss-spike"),
 )
 

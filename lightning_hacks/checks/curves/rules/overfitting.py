@@ -17,7 +17,8 @@ OVERFITTING = Rule(
     why="The model is memorising its training set, so the last weights are worse than earlier ones.",
     fix="Keep the weights of the best step, as EarlyStopping does. To get further, add data, augmentation, weight "
     "decay or dropout.",
-    caveat="A validation loss can rise from overconfidence while accuracy still improves, and some runs descend twice.",
+    caveat="It can fire when overconfidence raises the validation loss while accuracy still improves, or when "
+    "validation recovers later (double descent).",
 )
 
 MIN_CHECKS = 5  # a best value, and enough after it to see a trend

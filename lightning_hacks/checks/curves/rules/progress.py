@@ -14,33 +14,31 @@ from lightning_hacks.core.findings import Finding, Rule
 AT_CHANCE = Rule(
     code="at-chance",
     severity="warning",
-    detects="A training loss that sits at what a model scores by ignoring its input: ln K for K classes, the entropy "
-    "of the labels, or the variance of a regression target.",
-    why="The model has learned nothing from its input, so no signal reaches the output or no gradient comes back.",
+    detects="A training loss that stays at chance, the loss of a model that ignores its input.",
+    why="The model has learned nothing: the input does not reach the output, or no gradient comes back.",
     fix="Run overfit_check on one batch. If that fails, look at the wiring and the learning rate. If it passes, check "
     "that each label belongs to its input.",
-    caveat="Some tasks sit at chance for long before they take off, and in some the signal is below 2% of the loss.",
+    caveat="It can fire on a task that is slow to start, or whose best loss is within 2% of chance.",
     explains=("plateau", "avoidable-bias"),
 )
 
 PLATEAU = Rule(
     code="plateau",
     severity="warning",
-    detects="A training loss that has been flat for at least half of the run so far, outside warm-up and the end of a "
-    "decaying schedule, while validation does not improve either.",
-    why="The steps spent flat cost compute and buy nothing.",
-    fix="Lower the learning rate. If the loss does not follow, stop here, or remove what limits it: model size, "
+    detects="A training loss that has been flat for half of the run so far or more, while validation does not improve.",
+    why="Those steps cost compute and do not improve the model.",
+    fix="Lower the learning rate. If the loss does not fall, stop here, or remove what limits it: model size, "
     "regularisation, a bounded output.",
-    caveat="A loss with a large constant part or much batch noise can look flat while the model still improves.",
+    caveat="It can fire while the model still improves, if the loss is very noisy or has a large constant term.",
 )
 
 TOO_EASY = Rule(
     code="too-easy",
     severity="info",
-    detects="A training loss that drops to a hundredth of its start at once and stays there.",
-    why="The rest of the run has nothing to learn from, and a task this easy often gives its answer away.",
+    detects="A training loss that falls to 1% of its initial value at the very start, and stays there.",
+    why="The rest of the run has nothing to learn, and the label may have leaked into the input.",
     fix="Make the data harder: more varied samples, stronger augmentation, harder negatives. Check for a leaked label.",
-    caveat="A very high first loss, as from unscaled targets, makes an ordinary start look like this.",
+    caveat="It can fire on a normal run whose first loss is very high, as with unscaled targets.",
 )
 
 FIXES = {

@@ -10,12 +10,12 @@ from lightning_hacks.core.symptoms import STALLED
 SCHEDULE = Rule(
     code="schedule",
     severity="warning",
-    detects="A scheduler stepped at the wrong interval: a rate that dies early in the run, a warm-up that does not "
-    "end, or a schedule whose length is counted in the other unit.",
-    why="Most of the run is spent at a rate that nobody chose, often too small to learn with.",
+    detects="A learning rate that decays too early, a warm-up that never ends, or a scheduler that counts steps but "
+    "is stepped per epoch, or the reverse.",
+    why="Most of the run uses an unintended learning rate, often too small to learn with.",
     fix="Set 'interval' in the lr_scheduler dict of configure_optimizers to the unit that the schedule counts in: "
     "'step' or 'epoch' (the default).",
-    caveat="A learning-rate range test rises throughout on purpose, and ReduceLROnPlateau may go down to nothing.",
+    caveat="It can fire on a learning-rate range test, or when ReduceLROnPlateau takes the rate to almost 0.",
     explains=(*STALLED, "divergence"),
 )
 

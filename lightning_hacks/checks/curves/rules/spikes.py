@@ -13,12 +13,12 @@ from lightning_hacks.core.findings import Finding, Rule
 LOSS_SPIKE = Rule(
     code="loss-spike",
     severity="warning",
-    detects="A jump in the training loss, far beyond the worst of its usual batch noise, from which it comes back.",
-    why="A corrupt batch or an unstable update throws the weights off, and the next one may not be survived.",
-    fix="Look at the batch of that step for corrupt samples. If it is sound, clip gradients, or lower the learning "
-    "rate or Adam's beta2.",
-    caveat="One rare, hard and valid batch looks the same. "
-    "So can the restart of a logged running mean. Spikes among the first 16 points are not seen.",
+    detects="A training loss that jumps far beyond its usual batch noise, and comes back.",
+    why="A corrupt batch or an unstable update disturbs the weights, and the next spike may make the run diverge.",
+    fix="Look for corrupt samples in that step's batch. If there are none, clip gradients, or lower the learning rate "
+    "or Adam's beta2.",
+    caveat="It can fire on a rare but valid hard batch, or when a logged running mean is reset. It misses spikes in "
+    "the first 16 values.",
 )
 
 GROUP = 8  # points whose median is the baseline for the next ones

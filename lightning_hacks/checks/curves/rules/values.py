@@ -16,7 +16,7 @@ NON_FINITE = Rule(
     why="One NaN gradient makes every weight that it reaches NaN, and nothing is learned afterwards.",
     fix="Go back to a checkpoint from before that step. If the loss rose first, lower the learning rate or clip "
     "gradients. If not, look for a log, square root or division at zero, and for a batch with no valid target.",
-    caveat="A gradient scaler or BadStepGuard may skip the step, and the weights then survive.",
+    caveat="It also fires when a gradient scaler or BadStepGuard skipped the step, so that the weights are unharmed.",
     explains=("divergence", "loss-spike", "oscillation", *STALLED),
 )
 
@@ -24,10 +24,10 @@ NEGATIVE_LOSS = Rule(
     code="negative-loss",
     severity="error",
     detects="A value below zero from a loss that cannot be negative, such as cross-entropy or squared error.",
-    why="The loss is given something outside its domain, so the optimizer chases minus infinity instead of the task.",
+    why="The loss has invalid inputs, so the optimizer can lower it without limit and without learning the task.",
     fix="Keep binary targets in [0, 1] (masks often hold 255), give nll_loss and kl_div log-probabilities, and check "
     "the sign.",
-    caveat="A term that is subtracted on purpose, such as an entropy bonus, may take the total below zero.",
+    caveat="It can fire when a term is subtracted on purpose, such as an entropy bonus.",
     explains=("divergence", "loss-spike"),
 )
 

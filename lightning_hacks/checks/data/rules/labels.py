@@ -12,19 +12,20 @@ from lightning_hacks.core.symptoms import STALLED, UNSTABLE
 CLASS_IMBALANCE = Rule(
     code="class-imbalance",
     severity="warning",
-    detects="A model that does little more than guess the commonest class. What that guess scores is always noted.",
+    detects="A model that nearly always predicts the most common class. That baseline's accuracy is always reported "
+    "as info.",
     why="Accuracy looks high while the rare classes, usually the ones that matter, are missed.",
     fix="Weight the loss or sample the classes evenly, and watch recall or balanced accuracy.",
-    caveat="It reads the default decision threshold, so a model that is used for its ranking may be fine.",
+    caveat="It uses the default decision threshold, so it can fire on a model that ranks well.",
     explains=STALLED,
 )
 LABEL_ORDER = Rule(
     code="label-order",
     severity="warning",
     detects="Training samples that arrive sorted or grouped by label.",
-    why="Each stretch of batches overwrites what the last one taught, and the model ends biased to the final class.",
+    why="Each class overwrites what was learned from the one before, so the model ends up biased to the last class.",
     fix="Pass shuffle=True to the training DataLoader, or shuffle the stream through a large buffer.",
-    caveat="A curriculum or a continual-learning schedule is ordered on purpose.",
+    caveat="It can fire on a curriculum or on continual learning.",
     explains=("overfitting", "update-ratio", *UNSTABLE, "class-imbalance", *STALLED),
 )
 

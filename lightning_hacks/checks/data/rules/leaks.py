@@ -14,8 +14,8 @@ SPLIT_LEAK = Rule(
     detects="Validation samples that were trained on: exact, flipped or near copies, or overlapping windows.",
     why="Validation then rewards memorising, so its score is too good and picks the wrong model.",
     fix="Split once, before any oversampling or augmentation, and keep related samples on one side.",
-    caveat="It compares samples of the two splits, so a small leak in a large dataset can slip through. Repeats in a "
-    "small discrete space are natural, and pass.",
+    caveat="It compares only a sample of each split, so it can miss a small leak in a large dataset. It ignores "
+    "inputs with so few possible values that repeats are natural.",
 )
 
 COPIED = 0.02  # share of validation; public datasets hold up to about this many duplicates, which are only noted

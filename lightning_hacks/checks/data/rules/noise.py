@@ -13,10 +13,11 @@ from lightning_hacks.core.symptoms import STALLED
 LABEL_NOISE = Rule(
     code="label-noise",
     severity="warning",
-    detects="Labels that neither the model nor any simple test can relate to their inputs.",
+    detects="Labels that seem entirely unrelated to the inputs: neither the model nor simple tests can predict them.",
     why="The model can only memorise them, and validation stays at chance.",
     fix="Check that inputs and labels are shuffled, sorted and filtered together, and look at a few pairs.",
-    caveat="A relation as hidden as parity looks like none until the model finds it. A share of wrong labels passes.",
+    caveat="It can fire on an XOR-like task that the model has not learned yet. It misses labels that are only partly "
+    "wrong.",
     explains=("overfitting", *STALLED),
 )
 

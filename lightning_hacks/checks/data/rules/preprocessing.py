@@ -12,9 +12,9 @@ PREPROCESSING_MISMATCH = Rule(
     code="preprocessing-mismatch",
     severity="error",
     detects="Validation inputs that enter the model with another scale, mean or channel order than training inputs.",
-    why="The model is scored on inputs that it never learned to read, so validation says little about it.",
+    why="The model is scored on inputs unlike those it was trained on, so the validation metrics are misleading.",
     fix="Give both splits the same normalisation, with the training set's statistics. Only augmentation should differ.",
-    caveat="Validation data from a very different source looks the same.",
+    caveat="It can fire on validation data from a very different source.",
     explains=("overfitting", "divergence", "data-mismatch", "label-noise"),
 )
 

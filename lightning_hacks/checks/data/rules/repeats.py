@@ -15,10 +15,10 @@ _MISREAD = ("input-constant", "class-imbalance", "label-order", "label-noise", "
 REPEATED_BATCH = Rule(
     code="repeated-batch",
     severity="warning",
-    detects="The same batches or samples served again within an epoch, and workers that share an augmentation seed.",
+    detects="Batches or samples that repeat within an epoch, or loader workers that share an augmentation seed.",
     why="The model sees far less variety than the number of steps suggests, and memorises it.",
     fix="Check that __getitem__ uses its index, and that no dataset or sampler reseeds its generator for each draw.",
-    caveat="Fitting one batch on purpose looks the same, unless it is done with the Trainer's overfit_batches.",
+    caveat="It can fire when you overfit one batch on purpose, unless you use the Trainer's overfit_batches.",
     explains=(*_MISREAD, "overfitting", "divergence", *STRAINED, *STALLED),
 )
 _WORKER_FIX = (

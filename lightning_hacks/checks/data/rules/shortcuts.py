@@ -14,10 +14,10 @@ LABEL_SHORTCUT = Rule(
     code="label-shortcut",
     severity="warning",
     detects="One column, or a marker at the edge of an image, that gives the label away while the rest does not.",
-    why="The model reads the shortcut and learns nothing else. It scores well here, and fails where there is none.",
+    why="The model learns only the shortcut. It scores well here, and fails on data without it.",
     fix="Drop the column, or crop the marker, unless it will truly be there at prediction time.",
-    caveat="An honest feature can be this good. Data that many features separate, and a label that is a threshold "
-    "on one feature, pass.",
+    caveat="It can fire on a legitimate feature that is this predictive. It misses a leaked score whose threshold "
+    "defines the label.",
     explains=("plateau",),
 )
 

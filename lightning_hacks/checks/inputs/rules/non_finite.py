@@ -9,10 +9,10 @@ from lightning_hacks.core.wording import listed
 INPUT_NON_FINITE = Rule(
     code="input-non-finite",
     severity="error",
-    detects="NaN or infinity in any training or validation batch, with its tensor, row and column.",
+    detects="NaN or infinity in any training, validation or test batch.",
     why="One such value makes the loss NaN, and a single optimizer step spreads that to every weight.",
-    fix="Impute or drop the missing values, and look for a log of zero or a division by a zero spread.",
-    caveat="Values that the step masks or imputes do no harm, and are only noted.",
+    fix="Impute or drop the missing values, and look for a log of zero or a division by a standard deviation of zero.",
+    caveat="It also fires, as info, on harmless values that the step masks or imputes.",
     explains=("non-finite", *STRAINED, *STALLED, *UNSTABLE),
 )
 

@@ -14,34 +14,36 @@ INPUT_RANGE = Rule(
     detects="Inputs that reach the first layer far larger or smaller than 1, such as pixels left at 0-255.",
     why="Initial weights and default learning rates assume inputs of about unit size.",
     fix="Standardise them with the training set's mean and standard deviation.",
-    caveat="A pretrained model may expect raw values. Inputs that go straight into a norm layer are not judged.",
+    caveat="It can fire on a pretrained model that expects raw values. It ignores inputs that go straight into a "
+    "normalisation layer.",
     explains=(*STRAINED, *STALLED, *UNSTABLE),
 )
 FEATURE_SCALE = Rule(
     code="feature-scale",
     severity="warning",
-    detects="Columns or channels of one input whose sizes differ by orders of magnitude.",
-    why="The largest columns drown the rest, and no one learning rate suits both.",
+    detects="Columns or channels of one input whose scales differ by orders of magnitude.",
+    why="The largest columns dominate, and no single learning rate suits them all.",
     fix="Standardise each column with the training set's mean and standard deviation.",
-    caveat="The sizes may be a deliberate weighting. Sparse columns are not compared.",
+    caveat="It can fire when the scales are a deliberate weighting. It ignores sparse columns.",
     explains=("input-range", *INPUT_RANGE.explains),
 )
 INPUT_SATURATED = Rule(
     code="input-saturated",
     severity="warning",
-    detects="Inputs that were clamped or cast until many values sit on the bound.",
-    why="Whatever varied beyond the bound is lost before the model sees it.",
+    detects="Inputs that were clipped or cast to integers, so that many values equal the minimum or maximum.",
+    why="The differences between those values are lost before the model sees them.",
     fix="Scale by the data's true range before any clamp, and cast to float before dividing.",
-    caveat="A white background with faint ink looks the same. Binary inputs and a pile of zeros are left alone.",
+    caveat="It can fire on faint ink on a white background. It ignores binary inputs, and inputs that are merely "
+    "sparse.",
     explains=("dead-units", "label-noise", "split-leak", *STALLED),
 )
 INPUT_CONSTANT = Rule(
     code="input-constant",
     severity="error",
-    detects="Inputs that are the same for every sample. A few constant columns are only noted.",
+    detects="Inputs that are the same for every sample. A few constant columns are reported as info.",
     why="The model can learn nothing but the average target.",
     fix="Look at one sample from the dataset: a buffer that is never filled or a failed decoder is the usual cause.",
-    caveat="A constant input beside others that vary, such as node features of 1, passes unless it is an image.",
+    caveat="It misses a constant input tensor if another input varies, unless the constant one is an image.",
     explains=("label-noise", "split-leak", "class-imbalance", *STRAINED, *STALLED),
 )
 RULES = (INPUT_RANGE, FEATURE_SCALE, INPUT_SATURATED, INPUT_CONSTANT)

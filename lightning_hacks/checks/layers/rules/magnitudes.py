@@ -14,28 +14,29 @@ VANISHING_GRADIENT = Rule(
     detects="Gradients that shrink layer by layer towards the input, or that are tiny in every layer.",
     why="The early layers learn far more slowly than the late ones, or not at all.",
     fix="Use ReLU or GELU with He initialisation, and add normalisation layers or residual connections.",
-    caveat="Adam rescales small gradients, and may get such a model to train in the end.",
+    caveat="It can fire on a model that still trains, because Adam rescales small gradients.",
     explains=STALLED,
 )
 
 EXPLODING_GRADIENT = Rule(
     code="exploding-gradient",
     severity="warning",
-    detects="Gradients that dwarf the weights, or that grow a thousandfold during the run.",
-    why="Plain SGD diverges. Adam hides the size, but then remembers it and takes tiny steps for a long time.",
+    detects="Gradients that are far larger than the weights, or that grow 1,000-fold during the run.",
+    why="Plain SGD diverges. Adam's variance estimate is inflated, so it takes tiny steps for a long time afterwards.",
     fix="Add normalisation layers or scale down the initial weights, standardise inputs and targets, and set "
     "gradient_clip_val.",
-    caveat="A model whose layers are meant to put out large values has large gradients, which Adam does not mind.",
+    caveat="It can fire on a model whose activations are large by design, which Adam may train well.",
     explains=("initial-loss", *UNSTABLE, *STALLED),
 )
 
 UPDATE_RATIO = Rule(
     code="update-ratio",
     severity="warning",
-    detects="Optimizer steps that rewrite the weights, or that are too small to move them within the run.",
-    why="A step should change a layer by about 0.1% to 1%. Far more undoes its learning; far less learns nothing.",
-    fix="Change the learning rate.",
-    caveat="Fine-tuning may be meant to barely move the weights.",
+    detects="Optimizer steps that are far too large for the weights, or too small to change them within the run.",
+    why="A step should change a layer by about 0.1% to 1%. Far more erases what it learned, and far less learns "
+    "nothing.",
+    fix="Lower the learning rate if the steps are too large, and raise it if they are too small.",
+    caveat="It can fire on fine-tuning that is meant to barely change the weights.",
     explains=("dead-units", "exploding-gradient", "vanishing-gradient", "no-gradient", *UNSTABLE, *STALLED),
 )
 

@@ -10,22 +10,22 @@ from lightning_hacks.core.wording import listed
 NO_GRADIENT = Rule(
     code="no-gradient",
     severity="error",
-    detects="A layer that is in an optimizer and that no gradient reaches during the first steps.",
-    why="The layer keeps its initial weights, while the rest of the model makes up for it as best it can.",
+    detects="A layer that is in an optimizer, but gets no gradient during the first steps.",
+    why="The layer is never trained.",
     fix="Remove the detach(), no_grad, .data or argmax between it and the loss. If it should not learn, freeze it with "
     "requires_grad_(False).",
-    caveat="A layer may join the loss later in the run. The finding is then marked as resolved.",
+    caveat="It can fire on a layer that is first used later in the run. The finding is then marked as resolved.",
     explains=("vanishing-gradient", *STALLED),
 )
 
 NOT_OPTIMIZED = Rule(
     code="not-optimized",
     severity="error",
-    detects="Trainable weights that no optimizer holds, layers kept in a plain list, and steps that change no weight.",
+    detects="Trainable weights in no optimizer, layers kept in a plain list, or optimizer steps that change no weight.",
     why="These weights stay as they were initialised, however long the run.",
-    fix="Give them to the optimizer, with add_param_group if they are unfrozen later. If they should not learn, freeze "
-    "them with requires_grad_(False), which also saves their gradients.",
-    caveat="Weights may be left out on purpose without being frozen, and an optimizer may be meant to start late.",
+    fix="Pass the weights to the optimizer (with add_param_group if unfrozen later), and keep layers in "
+    "nn.ModuleList. If they should not learn, freeze them with requires_grad_(False).",
+    caveat="It can fire on weights that are left out on purpose but not frozen, or on an optimizer that starts late.",
     explains=("stale-gradient", "update-ratio", *STALLED),
 )
 
@@ -35,7 +35,7 @@ STALE_GRADIENT = Rule(
     detects="Gradients that are not cleared between one optimizer step and the next.",
     why="Each step applies the sum of all earlier gradients, like a momentum that never decays.",
     fix="Call zero_grad() on this optimizer once after each step, before the next backward pass.",
-    caveat="A hand-written method may keep gradients across steps on purpose.",
+    caveat="It can fire on a method that keeps gradients across steps on purpose.",
     explains=("exploding-gradient", "update-ratio", "dead-units", *UNSTABLE, *STALLED),
 )
 

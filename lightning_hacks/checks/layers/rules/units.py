@@ -10,11 +10,11 @@ from lightning_hacks.core.symptoms import STALLED
 DEAD_UNITS = Rule(
     code="dead-units",
     severity="warning",
-    detects="A layer whose ReLUs are off for every sample, or whose tanh or sigmoid is saturated.",
-    why="Such units pass on nothing about the input and let no gradient back, so they rarely recover.",
+    detects="A layer in which most ReLUs output zero for every sample, or most tanh or sigmoid values are saturated.",
+    why="Such units carry no information and pass no gradient, so they rarely recover.",
     fix="Check the layer's initial bias and the scale of its input. If the units died during training, lower the "
     "learning rate or use LeakyReLU or GELU.",
-    caveat="A very sparse code may use most of its units only on samples that were not seen.",
+    caveat="It can fire on very sparse activations, whose units are active only for rare samples.",
     explains=("no-gradient", "vanishing-gradient", *STALLED),
 )
 

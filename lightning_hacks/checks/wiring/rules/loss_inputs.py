@@ -9,10 +9,11 @@ from lightning_hacks.core.symptoms import STALLED
 LOGIT_MISMATCH = Rule(
     code="logit-mismatch",
     severity="error",
-    detects="Probabilities given to a loss that wants logits, or other values to one that wants log-probabilities.",
-    why="Squashed twice, predictions cannot get confident and the loss stalls. Not normalised, it falls without limit.",
+    detects="Probabilities passed to a loss that expects logits, or logits or probabilities to one that expects "
+    "log-probabilities.",
+    why="With softmax applied twice, the loss stalls. With raw logits in nll_loss, it falls without limit.",
     fix="Give the loss the last layer's raw output, and apply softmax or sigmoid only to read predictions.",
-    caveat="Scores may be bounded by a sigmoid on purpose.",
+    caveat="It can fire when scores are bounded by a sigmoid on purpose.",
     explains=("initial-loss", "negative-loss", "divergence", "exploding-gradient", *STALLED),
 )
 
@@ -22,17 +23,17 @@ LOSS_BROADCAST = Rule(
     detects="Two tensors in the loss whose shapes broadcast to something larger than either, such as [N, 1] and [N].",
     why="Every prediction is compared with every target, so the best that the model can do is to predict their mean.",
     fix="Give both the same shape, with squeeze(-1) on one or unsqueeze(-1) on the other.",
-    caveat="A pairwise loss may broadcast on purpose.",
+    caveat="It can fire on a pairwise loss that broadcasts on purpose.",
     explains=("initial-loss", *STALLED),
 )
 
 INITIAL_LOSS = Rule(
     code="initial-loss",
     severity="warning",
-    detects="A first loss far above that of a model which knows nothing.",
+    detects="A first loss far above that of uniform guessing or, in regression, of predicting the mean.",
     why="The model starts confidently wrong. Its first steps only shrink the outputs, with large gradients.",
     fix="Scale down the last layer's initial weights, and check the scale of the inputs and of the other layers.",
-    caveat="A pretrained head that meets new classes is confidently wrong too, and may recover quickly.",
+    caveat="It can fire on a pretrained head that is reused for new classes, which may recover quickly.",
 )
 
 EXCESS = (1.2, 4.0)  # nats above chance: as much as chance itself, within these limits. He initialisation adds about 1

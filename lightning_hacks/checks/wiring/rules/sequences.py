@@ -8,11 +8,12 @@ from lightning_hacks.core.symptoms import STALLED
 CAUSAL_LEAK = Rule(
     code="causal-leak",
     severity="error",
-    detects="A next-step prediction that changes when the step that it predicts, or a later one, is changed.",
+    detects="A model that predicts the next token or value, and can see it or later ones.",
     why="The model learns to copy the answer from its input. The loss looks excellent, and generation fails.",
     fix="Pass a causal mask, and check its direction and diagonal. Pad convolutions on the left only, and use no "
     "bidirectional layer or statistic over time.",
-    caveat="A model may be meant to see the whole sequence although its target is that sequence shifted by one.",
+    caveat="It can fire on a model that is meant to see the whole sequence, if its target is that sequence shifted by "
+    "one.",
     explains=("too-easy", "plateau"),
 )
 
@@ -21,8 +22,9 @@ LABEL_SHIFT = Rule(
     severity="error",
     detects="Next-token labels that are shifted twice or not at all, or padding that counts in the loss.",
     why="The model learns to copy its input, to skip a token or to predict padding, and the loss hides it.",
-    fix="Shift the labels exactly once. Hugging Face's causal models do it themselves: give them labels=input_ids.",
-    caveat="A head may be meant to predict two tokens ahead.",
+    fix="Shift the labels exactly once. Hugging Face's causal models do it themselves: give them labels=input_ids. "
+    "Exclude padding with ignore_index.",
+    caveat="It can fire on a head that is meant to predict two tokens ahead.",
     explains=("too-easy", *STALLED, "class-imbalance"),
 )
 

@@ -12,7 +12,7 @@ BATCH_MIXING = Rule(
     why="The model learns from whichever samples share a batch, so its results depend on batch size and order.",
     fix="Swap axes with transpose or permute, never view or reshape. Check batch_first, and the dim of each softmax, "
     "mean and normalisation.",
-    caveat="Some models compare samples on purpose inside the network, such as a minibatch discriminator.",
+    caveat="It can fire on a network that compares samples on purpose, such as a minibatch discriminator.",
     explains=STALLED,
 )
 
@@ -20,9 +20,9 @@ DEGENERATE_NORM = Rule(
     code="degenerate-norm",
     severity="error",
     detects="A normalisation layer that takes its mean and variance over one or two values.",
-    why="One value normalises to 0 and two to -1 and 1, so the sizes are lost and almost no gradient passes.",
+    why="One value normalises to 0, and two to -1 and 1, so their magnitudes are lost and almost no gradient passes.",
     fix="Remove this layer, or normalise over a wider axis.",
-    caveat="A layer may be meant to keep only the order of its two inputs.",
+    caveat="It can fire on a layer that is meant to keep only which of two values is larger.",
     explains=("no-gradient", "vanishing-gradient", "dead-units", "update-ratio", "oscillation", "loss-spike", *STALLED),
 )
 
@@ -30,20 +30,20 @@ LINEAR_STACK = Rule(
     code="linear-stack",
     severity="warning",
     detects="Trainable linear or convolutional layers in a row, with no non-linearity between them.",
-    why="Together they compute what one linear layer can, so the extra weights add nothing.",
+    why="Together they equal one linear layer, so the extra weights add no capacity.",
     fix="Put an activation between them, and check that its result is assigned and used.",
-    caveat="A low-rank pair is left alone, but other factorisations can be deliberate too.",
+    caveat="It can fire on a deliberate factorisation. It ignores low-rank pairs.",
     explains=STALLED,
 )
 
 EVAL_MODE = Rule(
     code="eval-mode",
     severity="warning",
-    detects="Dropout or BatchNorm that is off in a part that trains, or on during validation.",
-    why="Training then lacks its regularisation and fresh statistics, or the validation metrics are noisy and biased.",
-    fix="Call .train() on it: pretrained models arrive in eval mode, and Lightning keeps the modes that it finds. "
-    "If it should not learn, freeze it with requires_grad_(False).",
-    caveat="Dropout may be off on purpose in fine-tuning, or on for a single Monte Carlo pass.",
+    detects="Dropout or BatchNorm in eval mode in a part that is being trained, or in train mode during validation.",
+    why="Training has no dropout and stale BatchNorm statistics, or the validation metrics are noisy and biased.",
+    fix="In training, call .train() on that part or freeze it: pretrained models often load in eval mode, and "
+    "Lightning leaves them so. In validation, pass training=self.training to F.dropout.",
+    caveat="It can fire when dropout is off on purpose in fine-tuning, or on for a single Monte Carlo pass.",
     explains=("overfitting",),
 )
 
