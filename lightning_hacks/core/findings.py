@@ -16,7 +16,7 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
 @dataclass
 class Finding:
-    """One problem in one place. A record holds one per code and subject, with the step at which it was first seen."""
+    """One problem in one place. A record holds one per code and subject. Its words and numbers are those of `step`."""
 
     code: str
     severity: Severity
@@ -28,6 +28,14 @@ class Finding:
     resolved_at: int | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
     caused_by: str | None = None
+    first_step: int | None = None
+    """Where it was first seen, if a later step has given other numbers."""
+    carried: bool = False
+    """It comes from before a resume, and has not been checked again."""
+
+    @property
+    def since(self) -> int | None:
+        return self.step if self.first_step is None else self.first_step
 
 
 @dataclass
@@ -38,6 +46,8 @@ class Check:
     status: Literal["fired", "passed", "skipped"]
     reason: str | None = None
     voided: bool = False
+    applies: bool = True
+    """False for a skip of a rule that is not about this kind of model, data or run."""
 
 
 @dataclass
@@ -65,6 +75,8 @@ class Rule:
     """When the rule can be wrong."""
     explains: tuple[str, ...] = ()
     """The codes that fold under this one when both fire."""
+    quotes_data: bool = True
+    """Whether a finding may hold values of the data. Its words then stay out of checkpoints and hosted loggers."""
 
     def __post_init__(self) -> None:
         if self.severity not in SEVERITIES:
@@ -96,12 +108,22 @@ class Rule:
     def skipped(self, reason: str) -> Check:
         return Check(self.code, "skipped", reason)
 
+    def not_applicable(self, reason: str) -> Check:
+        return Check(self.code, "skipped", reason, applies=False)
+
     def resolved(self, subject: str | None = None, step: int | None = None) -> Resolution:
         return Resolution(self.code, subject, step)
 
 
 class Skip(Exception):
-    """Raised by a check that does not apply to this run or cannot handle it. The message is the reason shown."""
+    """Raised by a check that cannot handle this run. The message is the reason shown."""
+
+    def of(self, rule: Rule) -> Check:
+        return Check(rule.code, "skipped", str(self), applies=not isinstance(self, NotApplicable))
+
+
+class NotApplicable(Skip):
+    """Raised by a check that is not about this kind of model, data or run, so that nothing is missed."""
 
 
 class FindingError(RuntimeError):

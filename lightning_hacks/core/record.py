@@ -39,6 +39,17 @@ class Record:
             self._link_causes()
         return news
 
+    @property
+    def run(self) -> dict[str, Any]:
+        """Which run this is and how far it got. Empty for a log file, and for a report from before that key."""
+        return self.sections.get("run") or {}
+
+    def shareable(self) -> "Record":
+        """The verdicts alone, with no sample and no value of the data."""
+        rules = self.rules()
+        findings = [_without_data(each, rules.get(each.code)) for each in self.findings]
+        return Record(findings, self.checks, self.best, self.gaps)
+
     def rules(self) -> dict[str, Rule]:
         """Ours and the user's own, by code."""
         return {each["code"]: _build(Rule, each) for each in self.sections.get("rules", ())} | catalog()
@@ -74,7 +85,7 @@ class Record:
         return next((each for each in self.findings if (each.code, each.subject) == (like.code, like.subject)), None)
 
     def _note(self, finding: Finding) -> Finding | None:
-        """A finding that recurs keeps its first step and takes the latest words and evidence."""
+        """A finding that recurs with other numbers takes them together with their step."""
         self._set_status(Check(finding.code, "fired"))
         known = self._find(finding)
         if known is None:
@@ -82,9 +93,10 @@ class Record:
             return self.findings[-1]
         worse = SEVERITIES.index(finding.severity) < SEVERITIES.index(known.severity)
         is_news = worse or known.resolved_at is not None
-        vars(known).update(
-            vars(replace(finding, step=finding.step if worse else known.step, caused_by=known.caused_by))
-        )
+        is_same = (finding.message, plain(finding.evidence)) == (known.message, plain(known.evidence))
+        step = known.step if is_same and not is_news else finding.step
+        first = None if worse or known.since is None or step is None or step <= known.since else known.since
+        vars(known).update(vars(replace(finding, step=step, first_step=first, caused_by=known.caused_by)))
         return known if is_news else None
 
     def _set_status(self, check: Check) -> None:
@@ -106,13 +118,19 @@ class Record:
 
         def root(finding: Finding) -> Finding:
             for cause in loud:
-                ended_before = cause.resolved_at is not None and cause.resolved_at < (finding.step or 0)
+                ended_before = cause.resolved_at is not None and cause.resolved_at < (finding.since or 0)
                 if finding.code in rules[cause.code].explains and not ended_before:
                     return root(cause)
             return finding
 
         for finding in self.findings:
             finding.caused_by = None if (cause := root(finding)) is finding else cause.code
+
+
+def _without_data(finding: Finding, rule: Rule | None) -> Finding:
+    if rule and not rule.quotes_data:
+        return finding
+    return replace(finding, message=rule.detects if rule else "", fix=rule.fix if rule else "", evidence={})
 
 
 def _build(kind: Any, stored: Any) -> Any:

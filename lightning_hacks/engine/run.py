@@ -130,7 +130,7 @@ class Run:
     def absorb(self, error: Exception, rules: Iterable[Rule]) -> None:
         """The one boundary between a check and the user's run."""
         if isinstance(error, Skip):
-            self.report(rule.skipped(str(error)) for rule in rules)
+            self.report(map(error.of, rules))
         elif isinstance(error, FindingError | UsageError) or os.environ.get(STRICT) == "1":
             raise error
         else:
