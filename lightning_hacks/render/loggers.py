@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from lightning_hacks.core.findings import Finding
 from lightning_hacks.core.record import Record
-from lightning_hacks.render import tensorboard, terminal
+from lightning_hacks.render import tensorboard, terminal, trackers
 
 _LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _failed: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
@@ -22,6 +23,23 @@ def _is(logger: Any, *names: str) -> bool:
 def run_folder(trainer: Any) -> str | None:
     """The folder that a logger keeps for this run alone. Unlike `trainer.log_dir`, this is not a collective."""
     return next((each.log_dir for each in trainer.loggers if _is(each, "TensorBoardLogger", "CSVLogger")), None)
+
+
+def run_name(trainer: Any) -> str | None:
+    """What the first logger that names its runs calls this one. None off rank 0. MLflow is asked, so call it once."""
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        with _tolerating(trainer, logger):
+            if _is(logger, "TensorBoardLogger", "CSVLogger"):
+                return "/".join(PurePath(logger.log_dir).parts[-2:])
+            if (tracker := _tracker(logger)) and tracker.is_open():
+                return tracker.name()
+    return None
+
+
+def _tracker(logger: Any) -> trackers.WandB | trackers.MLflow | None:
+    if _is(logger, "WandbLogger"):
+        return trackers.WandB(logger)
+    return trackers.MLflow(logger) if _is(logger, "MLFlowLogger") else None
 
 
 def log_scalars(trainer: Any, values: Mapping[str, float], step: int) -> None:
