@@ -13,6 +13,7 @@ COLLAPSED_OUTPUTS = Rule(
     fix="In a GAN, lower the generator's learning rate or regularise the critic. In a VAE, anneal the KL weight. "
     "An earlier checkpoint may still have the variety.",
     caveat="It can fire on a barely trained generator, or if `generate` asks for similar samples, such as one class.",
+    quotes_data=False,
 )
 # Of the reference's two distances. Small healthy GANs and VAEs, on digits and on a ring of modes, stayed above 0.22
 # and 0.48 after 256 steps. A GAN on one or two of eight modes had 0.04 to 0.34 of the second.

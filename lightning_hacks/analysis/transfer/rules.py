@@ -25,6 +25,7 @@ FORGETTING = Rule(
     why="Training on the new task overwrites what the model knew, and the new task's metrics do not show it.",
     fix="Freeze the early layers, lower the learning rate, stop earlier, or mix old data in with the new.",
     caveat="It also fires if the old task no longer matters to you.",
+    quotes_data=False,
 )
 FROZEN_DRIFT = Rule(
     code="frozen-drift",
@@ -33,6 +34,7 @@ FROZEN_DRIFT = Rule(
     why="Its output changes although you meant to keep it, and the later layers have to keep adapting.",
     fix="Put frozen norm layers in eval mode: requires_grad=False does not stop their running statistics.",
     caveat="It can fire when BatchNorm statistics adapt to a new domain on purpose.",
+    quotes_data=False,
 )
 
 

@@ -18,6 +18,7 @@ RANK_DRIFT = Rule(
     fix="Make every change to weights, gradients and learning rates on all ranks. DDP averages only the gradients of "
     "parameters that had requires_grad=True when the fit began.",
     caveat="It can fire on weights that differ by design, such as per-rank experts, unless DDP is told to ignore them.",
+    quotes_data=False,
 )
 RANK_DUPLICATE = Rule(
     code="rank-duplicate",
@@ -29,6 +30,7 @@ RANK_DUPLICATE = Rule(
         "leave `use_distributed_sampler` on or pass a DistributedSampler."
     ),
     caveat="It can fire when ranks share batches by design and each adds its own noise in the step.",
+    quotes_data=False,
 )
 
 

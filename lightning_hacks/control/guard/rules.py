@@ -18,6 +18,7 @@ BAD_STEP = Rule(
     fix="Load the saved batch with `torch.load` and run the step on it under `torch.autograd.detect_anomaly()`.",
     caveat="It can fire on a rare but valid sample with a huge loss. Raise `spike_factor`, or set it to None.",
     explains=("non-finite", "loss-spike"),
+    quotes_data=False,
 )
 
 

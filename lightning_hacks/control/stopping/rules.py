@@ -14,6 +14,7 @@ NON_FINITE_STOP = Rule(
     fix="Resume from the last checkpoint with a lower learning rate, gradient clipping or `BadStepGuard`.",
     caveat="It can fire on a healthy model whose metric is 0/0. With `check_finite=False`, `patience='auto'` stops "
     "only at the third such value in a row.",
+    quotes_data=False,
 )
 
 

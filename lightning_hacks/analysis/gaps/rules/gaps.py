@@ -25,6 +25,7 @@ AVOIDABLE_BIAS = Rule(
     fix="Try a bigger model, longer training, or a better optimiser or architecture.",
     caveat="It can fire if the human level is too optimistic, or if augmentation or wrong labels inflate the training "
     "error.",
+    quotes_data=False,
 )
 VARIANCE = Rule(
     code="variance",
@@ -33,6 +34,7 @@ VARIANCE = Rule(
     why="The model has fitted details of its training examples that do not generalise.",
     fix="Try more data, regularisation, augmentation or early stopping.",
     caveat="Without a train-dev set, it can fire on what is really data mismatch.",
+    quotes_data=False,
 )
 DATA_MISMATCH = Rule(
     code="data-mismatch",
@@ -41,6 +43,7 @@ DATA_MISMATCH = Rule(
     why="It generalises, but to the wrong data. More of the same training data will not close this gap.",
     fix="Get training data that is more like dev, or synthesise or augment towards it.",
     caveat="It can fire if dev is simply harder, or if train-dev shares groups or duplicates with the training set.",
+    quotes_data=False,
 )
 DEV_OVERFIT = Rule(
     code="dev-overfit",
@@ -49,6 +52,7 @@ DEV_OVERFIT = Rule(
     why="Your choices were tuned to the dev set, so its score overestimates the score on new data.",
     fix="Get more dev data.",
     caveat="It can fire if the test set comes from another distribution, which dev-test-mismatch checks.",
+    quotes_data=False,
 )
 RULES = {rule.code: rule for rule in (AVOIDABLE_BIAS, VARIANCE, DATA_MISMATCH, DEV_OVERFIT)}
 _CODES = {

@@ -21,6 +21,7 @@ DEV_TEST_MISMATCH = Rule(
     fix="Draw dev and test from one distribution, the one that the model will meet: pool them and split again.",
     caveat="It can fire if each set has only a few groups, such as speakers or patients, even from one population.",
     explains=("dev-overfit",),
+    quotes_data=False,
 )
 
 

@@ -21,6 +21,7 @@ DIVERGENCE = Rule(
     "gradients.",
     caveat="It can fire under a curriculum, or when the weight of a loss term is ramped up.",
     explains=("loss-spike", *STALLED),
+    quotes_data=False,
 )
 
 MIN_POINTS = 16  # a blow-up in the first few steps often settles by itself

@@ -19,6 +19,7 @@ OSCILLATION = Rule(
     "beta1 to 0.5 or less, and regularise the discriminator.",
     caveat="It can fire when tasks or data sets alternate, or under a cyclic learning rate that was not logged.",
     explains=("plateau", "loss-spike"),
+    quotes_data=False,
 )
 
 MIN_POINTS = 48  # with fewer, white noise passes the tests below more than once in 10,000 windows

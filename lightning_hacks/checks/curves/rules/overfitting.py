@@ -19,6 +19,7 @@ OVERFITTING = Rule(
     "decay or dropout.",
     caveat="It can fire when overconfidence raises the validation loss while accuracy still improves, or when "
     "validation recovers later (double descent).",
+    quotes_data=False,
 )
 
 MIN_CHECKS = 5  # a best value, and enough after it to see a trend

@@ -20,6 +20,7 @@ AT_CHANCE = Rule(
     "that each label belongs to its input.",
     caveat="It can fire on a task that is slow to start, or whose best loss is within 2% of chance.",
     explains=("plateau", "avoidable-bias"),
+    quotes_data=False,
 )
 
 PLATEAU = Rule(
@@ -30,6 +31,7 @@ PLATEAU = Rule(
     fix="Lower the learning rate. If the loss does not fall, stop here, or remove what limits it: model size, "
     "regularisation, a bounded output.",
     caveat="It can fire while the model still improves, if the loss is very noisy or has a large constant term.",
+    quotes_data=False,
 )
 
 TOO_EASY = Rule(
@@ -39,6 +41,7 @@ TOO_EASY = Rule(
     why="The rest of the run has nothing to learn, and the label may have leaked into the input.",
     fix="Make the data harder: more varied samples, stronger augmentation, harder negatives. Check for a leaked label.",
     caveat="It can fire on a normal run whose first loss is very high, as with unscaled targets.",
+    quotes_data=False,
 )
 
 FIXES = {

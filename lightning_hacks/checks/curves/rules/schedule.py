@@ -17,6 +17,7 @@ SCHEDULE = Rule(
     "'step' or 'epoch' (the default).",
     caveat="It can fire on a learning-rate range test, or when ReduceLROnPlateau takes the rate to almost 0.",
     explains=(*STALLED, "divergence"),
+    quotes_data=False,
 )
 
 PER_STEP = "If the schedule counts epochs, set 'interval': 'epoch' in the lr_scheduler dict of configure_optimizers."

@@ -19,6 +19,7 @@ LOSS_SPIKE = Rule(
     "or Adam's beta2.",
     caveat="It can fire on a rare but valid hard batch, or when a logged running mean is reset. It misses spikes in "
     "the first 16 values.",
+    quotes_data=False,
 )
 
 GROUP = 8  # points whose median is the baseline for the next ones

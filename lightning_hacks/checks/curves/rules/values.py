@@ -18,6 +18,7 @@ NON_FINITE = Rule(
     "gradients. If not, look for a log, square root or division at zero, and for a batch with no valid target.",
     caveat="It also fires when a gradient scaler or BadStepGuard skipped the step, so that the weights are unharmed.",
     explains=("divergence", "loss-spike", "oscillation", *STALLED),
+    quotes_data=False,
 )
 
 NEGATIVE_LOSS = Rule(
@@ -29,6 +30,7 @@ NEGATIVE_LOSS = Rule(
     "the sign.",
     caveat="It can fire when a term is subtracted on purpose, such as an entropy bonus.",
     explains=("divergence", "loss-spike"),
+    quotes_data=False,
 )
 
 _ORIGINS = {

@@ -16,6 +16,7 @@ SPLIT_LEAK = Rule(
     fix="Split once, before any oversampling or augmentation, and keep related samples on one side.",
     caveat="It compares only a sample of each split, so it can miss a small leak in a large dataset. It ignores "
     "inputs with so few possible values that repeats are natural.",
+    quotes_data=False,
 )
 
 COPIED = 0.02  # share of validation; public datasets hold up to about this many duplicates, which are only noted

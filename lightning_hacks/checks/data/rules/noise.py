@@ -19,6 +19,7 @@ LABEL_NOISE = Rule(
     caveat="It can fire on an XOR-like task that the model has not learned yet. It misses labels that are only partly "
     "wrong.",
     explains=("overfitting", *STALLED),
+    quotes_data=False,
 )
 
 DOUBT = 0.002  # the chance that one test sees a relation in unrelated labels; about ten are made

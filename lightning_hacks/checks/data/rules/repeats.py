@@ -20,6 +20,7 @@ REPEATED_BATCH = Rule(
     fix="Check that __getitem__ uses its index, and that no dataset or sampler reseeds its generator for each draw.",
     caveat="It can fire when you overfit one batch on purpose, unless you use the Trainer's overfit_batches.",
     explains=(*_MISREAD, "overfitting", "divergence", *STRAINED, *STALLED),
+    quotes_data=False,
 )
 _WORKER_FIX = (
     "Each worker has a copy of the dataset and of its generators. Split an iterable dataset by "

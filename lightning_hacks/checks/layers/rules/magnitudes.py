@@ -16,6 +16,7 @@ VANISHING_GRADIENT = Rule(
     fix="Use ReLU or GELU with He initialisation, and add normalisation layers or residual connections.",
     caveat="It can fire on a model that still trains, because Adam rescales small gradients.",
     explains=STALLED,
+    quotes_data=False,
 )
 
 EXPLODING_GRADIENT = Rule(
@@ -27,6 +28,7 @@ EXPLODING_GRADIENT = Rule(
     "gradient_clip_val.",
     caveat="It can fire on a model whose activations are large by design, which Adam may train well.",
     explains=("initial-loss", *UNSTABLE, *STALLED),
+    quotes_data=False,
 )
 
 UPDATE_RATIO = Rule(
@@ -38,6 +40,7 @@ UPDATE_RATIO = Rule(
     fix="Lower the learning rate if the steps are too large, and raise it if they are too small.",
     caveat="It can fire on fine-tuning that is meant to barely change the weights.",
     explains=("dead-units", "exploding-gradient", "vanishing-gradient", "no-gradient", *UNSTABLE, *STALLED),
+    quotes_data=False,
 )
 
 FADED = 1e-4  # first layers' gradient over the largest; sigmoid layers lose about 7x each and default ReLU layers 2.5x

@@ -16,6 +16,7 @@ NO_GRADIENT = Rule(
     "requires_grad_(False).",
     caveat="It can fire on a layer that is first used later in the run. The finding is then marked as resolved.",
     explains=("vanishing-gradient", *STALLED),
+    quotes_data=False,
 )
 
 NOT_OPTIMIZED = Rule(
@@ -27,6 +28,7 @@ NOT_OPTIMIZED = Rule(
     "nn.ModuleList. If they should not learn, freeze them with requires_grad_(False).",
     caveat="It can fire on weights that are left out on purpose but not frozen, or on an optimizer that starts late.",
     explains=("stale-gradient", "update-ratio", *STALLED),
+    quotes_data=False,
 )
 
 STALE_GRADIENT = Rule(
@@ -37,6 +39,7 @@ STALE_GRADIENT = Rule(
     fix="Call zero_grad() on this optimizer once after each step, before the next backward pass.",
     caveat="It can fire on a method that keeps gradients across steps on purpose.",
     explains=("exploding-gradient", "update-ratio", "dead-units", *UNSTABLE, *STALLED),
+    quotes_data=False,
 )
 
 CUT_STEPS = 2  # a graph that is cut on two steps running is cut in the code

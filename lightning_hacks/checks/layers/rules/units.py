@@ -16,6 +16,7 @@ DEAD_UNITS = Rule(
     "learning rate or use LeakyReLU or GELU.",
     caveat="It can fire on very sparse activations, whose units are active only for rare samples.",
     explains=("no-gradient", "vanishing-gradient", *STALLED),
+    quotes_data=False,
 )
 
 DEAD = 0.8  # of a layer's ReLUs. Healthy plain MLPs reach half, and a decoder of few distinct codes 0.7

@@ -25,6 +25,7 @@ LOSS_BROADCAST = Rule(
     fix="Give both the same shape, with squeeze(-1) on one or unsqueeze(-1) on the other.",
     caveat="It can fire on a pairwise loss that broadcasts on purpose.",
     explains=("initial-loss", *STALLED),
+    quotes_data=False,
 )
 
 INITIAL_LOSS = Rule(

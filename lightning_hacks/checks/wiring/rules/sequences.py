@@ -15,6 +15,7 @@ CAUSAL_LEAK = Rule(
     caveat="It can fire on a model that is meant to see the whole sequence, if its target is that sequence shifted by "
     "one.",
     explains=("too-easy", "plateau"),
+    quotes_data=False,
 )
 
 LABEL_SHIFT = Rule(

@@ -14,6 +14,7 @@ BATCH_MIXING = Rule(
     "mean and normalisation.",
     caveat="It can fire on a network that compares samples on purpose, such as a minibatch discriminator.",
     explains=STALLED,
+    quotes_data=False,
 )
 
 DEGENERATE_NORM = Rule(
@@ -24,6 +25,7 @@ DEGENERATE_NORM = Rule(
     fix="Remove this layer, or normalise over a wider axis.",
     caveat="It can fire on a layer that is meant to keep only which of two values is larger.",
     explains=("no-gradient", "vanishing-gradient", "dead-units", "update-ratio", "oscillation", "loss-spike", *STALLED),
+    quotes_data=False,
 )
 
 LINEAR_STACK = Rule(
@@ -34,6 +36,7 @@ LINEAR_STACK = Rule(
     fix="Put an activation between them, and check that its result is assigned and used.",
     caveat="It can fire on a deliberate factorisation. It ignores low-rank pairs.",
     explains=STALLED,
+    quotes_data=False,
 )
 
 EVAL_MODE = Rule(
@@ -45,6 +48,7 @@ EVAL_MODE = Rule(
     "Lightning leaves them so. In validation, pass training=self.training to F.dropout.",
     caveat="It can fire when dropout is off on purpose in fine-tuning, or on for a single Monte Carlo pass.",
     explains=("overfitting",),
+    quotes_data=False,
 )
 
 FEWEST_VALUES = 3  # with fewer, a normalised value is a constant or a sign
