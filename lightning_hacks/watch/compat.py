@@ -1,5 +1,6 @@
 """Every private name of torch and Lightning that the package uses, each pinned in `test_compat.py`."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -80,6 +81,11 @@ def uncompiled(function: Any) -> Any:
     if isinstance(function, eval_frame.OptimizedModule):
         return function._orig_mod
     return vars(function).get("_torchdynamo_orig_callable", function)
+
+
+def uncompiled_name(name: str) -> str:
+    """A weight's name as it would be if no submodule were compiled."""
+    return name.replace("_orig_mod.", "")
 
 
 def never_compiled(function: Any) -> Any:
@@ -194,6 +200,44 @@ def wrap_spawned_stage(trainer: Any, wrapper: Callable[[Callable[[], Any]], Any]
         trainer._run_stage = partial(wrapper, trainer._run_stage)
 
 
+class _Wrapped(partial[Any]):
+    """Marks a method as already wrapped."""
+
+
+def wrap_moment(trainer: Any, moment: str, wrapper: Callable[..., Any]) -> None:
+    """From now on, have `wrapper(trainer, method, *arguments)` run this part of the Trainer's work."""
+    owner, name = {
+        "start_validation": (trainer.fit_loop.epoch_loop.val_loop, "on_run_start"),
+        "end_training": (trainer.fit_loop, "on_run_end"),
+        "build_checkpoint": (trainer._checkpoint_connector, "dump_checkpoint"),
+        "release_checkpoint": (trainer._checkpoint_connector, "resume_end"),
+    }[moment]
+    if not isinstance(method := getattr(owner, name), _Wrapped):
+        setattr(owner, name, _Wrapped(wrapper, trainer, method))
+
+
+def loaded_checkpoint(trainer: Any) -> dict[str, Any]:
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def asks_for_best_checkpoint(trainer: Any) -> bool:
+    """Whether the `test`, `validate` or `predict` under way was left to pick its checkpoint, or told "best".
+
+    The Trainer keeps only the path that results, so the arguments are read from the frame that passed them on.
+    """
+    callers = {"_call_and_handle_interrupt": "trainer_fn", "_wrapping_function": "function"}  # the second if spawned
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name not in callers:
+        frame = frame.f_back
+    if frame is None:
+        return False
+    local = frame.f_locals
+    given = inspect.signature(local[callers[frame.f_code.co_name]]).bind(*local["args"], **local["kwargs"]).arguments
+    if given.get("ckpt_path") is None:
+        return given.get("model") is None and not trainer._checkpoint_connector._user_managed
+    return given["ckpt_path"] == "best"
+
+
 def validation_source(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop._data_source
 
@@ -217,6 +261,11 @@ def uses_local_sgd(strategy: Any) -> bool:
 
 def steps_between_saves(saver: Any) -> int:
     return getattr(saver, "_every_n_train_steps", 0)
+
+
+def saves_on_train_epoch_end(saver: Any) -> bool | None:
+    """What the user chose, or None."""
+    return getattr(saver, "_save_on_train_epoch_end", None)
 
 
 def save_pending_last(saver: Any, trainer: Any) -> None:

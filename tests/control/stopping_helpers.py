@@ -90,3 +90,56 @@ class ScriptedMixin:
 
 class Scripted(ScriptedMixin, L.LightningModule):
     pass
+
+
+class Calibrated(Scripted):
+    """Changes a buffer, a parameter and its extra state in the hooks around each validation."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.register_buffer("threshold", torch.tensor(-1.0))
+        self.temperature, self.epochs = nn.Parameter(torch.ones(1), requires_grad=False), 0
+
+    def get_extra_state(self):
+        return torch.tensor(self.epochs)
+
+    def set_extra_state(self, state):
+        self.epochs = int(state)
+
+    def on_validation_epoch_start(self):
+        super().on_validation_epoch_start()
+        self.threshold.zero_()
+        self.temperature.data.fill_(1)
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        self.threshold.fill_(self.checks + 100 * self.global_rank)
+        self.temperature.data.fill_(2 + self.checks)
+
+    def on_train_epoch_end(self):
+        self.epochs += 1
+
+
+class Ema(L.Callback):
+    """Validates a moving average of one part of the model, and leaves the last one in it."""
+
+    def __init__(self, part="net"):
+        self.part, self.average = part, None
+
+    def tensors(self, module):
+        return [each for each in module.get_submodule(self.part).state_dict().values() if each.is_floating_point()]
+
+    def on_fit_start(self, trainer, module):
+        self.average = [each.clone() for each in self.tensors(module)]
+
+    def on_train_batch_end(self, trainer, module, *args):
+        self.average = [0.5 * old + 0.5 * new for old, new in zip(self.average, self.tensors(module))]
+
+    def swap(self, trainer, module):
+        module.state_dict()  # FSDP2 goes back to its shards
+        held = [each.clone() for each in self.tensors(module)]
+        for each, other in zip(self.tensors(module), self.average):
+            each.copy_(other)
+        self.average = held
+
+    on_validation_start = on_validation_end = on_train_end = swap

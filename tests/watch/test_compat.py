@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -203,6 +204,53 @@ def test_a_last_checkpoint_is_written_only_if_it_is_pending():
         Path("saved/last.ckpt").unlink(missing_ok=True)
         compat.save_pending_last(saver, trainer)
         assert Path("saved/last.ckpt").exists() == is_pending
+
+
+def test_the_moments_that_have_no_hook():
+    class Listener(L.Callback):
+        def on_validation_start(self, *args):
+            heard.append("on_validation_start")
+
+        def on_train_end(self, *args):
+            heard.append("on_train_end")
+
+    def wrapper(moment, trainer, method, *args, **kwargs):
+        heard.append((moment, "state_dict" in compat.loaded_checkpoint(trainer)))
+        return method(*args, **kwargs)
+
+    heard, trainer = [], make_trainer(Listener(), limit_train_batches=1, num_sanity_val_steps=0)
+    for moment in ["start_validation", "end_training", "build_checkpoint", "release_checkpoint"] * 2:
+        compat.wrap_moment(trainer, moment, partial(wrapper, moment))
+    trainer.fit(Classifier(), *loaders())
+    trainer.save_checkpoint("saved.ckpt")
+    trainer.test(dataloaders=loaders()[1], ckpt_path="saved.ckpt", verbose=False)
+    assert heard == [
+        ("release_checkpoint", False),
+        *[("start_validation", False), "on_validation_start", ("end_training", False), "on_train_end"],
+        *[("build_checkpoint", False), ("release_checkpoint", True)],
+    ]
+
+
+def test_whether_an_evaluation_asked_for_the_best_checkpoint():
+    class Asking(L.Callback):
+        def setup(self, trainer, module, stage):
+            self.answer = compat.asks_for_best_checkpoint(trainer)
+
+    asking, module, saver = Asking(), Classifier(), ModelCheckpoint("saved", save_on_train_epoch_end=False)
+    trainer = fit(module, loaders(), asking, saver, limit_train_batches=1, enable_checkpointing=True)
+    calls = [(None, None, True), (module, "best", True), (module, None, False), (None, saver.best_model_path, False)]
+    for model, path, answer in calls:
+        trainer.test(model, loaders()[1], path, verbose=False)
+        assert asking.answer == answer
+    trainer.ckpt_path = saver.best_model_path
+    trainer.test(dataloaders=loaders()[1], verbose=False)
+    assert not asking.answer and not compat.asks_for_best_checkpoint(trainer)
+    assert [compat.saves_on_train_epoch_end(each) for each in (saver, ModelCheckpoint())] == [False, None]
+
+
+def test_the_name_of_a_compiled_weight():
+    names = nn.Sequential(torch.compile(nn.Linear(1, 1))).state_dict()
+    assert [compat.uncompiled_name(name) for name in names] == ["0.weight", "0.bias"] != list(names)
 
 
 def test_the_parts_of_lightnings_early_stopping():

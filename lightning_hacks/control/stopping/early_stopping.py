@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, Literal, NoReturn
 
@@ -109,7 +109,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         self.stopping_reason, self.stopping_reason_message = self._reasons.NOT_STOPPED, None
         self._auto = AutoPatience(StopRule(self.mode, risk=self.risk, min_delta=self.min_delta))
         self._kept, self._history, self._flagged = best_weights.BestWeights(), CheckHistory(), FlaggedFindings()
-        self._phase = Phase.STARTING
+        self._phase, self._is_unsettled = Phase.STARTING, False
         self._decision: Stop | None = None
         self._born_non_finite: list[str] = []
         self._failure: Finding | None = None
@@ -118,6 +118,8 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         if isinstance(trainer, pytorch_lightning.Trainer):
             self._reasons = compat.stopping_reasons(pytorch_lightning.callbacks.early_stopping)
         super().setup(trainer, pl_module, stage)
+        for moment, wrapper in _WRAPPERS.items():
+            compat.wrap_moment(trainer, moment, wrapper)
         if stage == "fit":
             if self._decision:  # older versions of Lightning carry the last fit's stop over to this one
                 trainer.should_stop = False
@@ -168,27 +170,37 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         self._flagged.add(news, self.stop_on)
         self._stop_on_findings(run)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._kept.validated = None
-        self.on_test_start(trainer, pl_module)
-
     def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if self._kept.validated is None and self._keeps(trainer) and not metric_names.is_training(self.monitor):
-            self._kept.validated = model_state.capture(trainer)
+        if self._training:
+            self._kept.during_validation(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._training and not self._check_on_train_epoch_end:
             self._check(trainer, only_if_fresh=self._checks_epochs(trainer))
 
+    def after_eval(self, run: Run) -> None:
+        """This follows every other callback's `on_validation_end`, as a `ModelCheckpoint` does."""
+        trainer = run.trainer
+        if not self._keeps_validated(trainer):
+            return
+        # At the end of an epoch, an average may take in weights that were never validated.
+        if model_state.average(trainer) or not monitored.is_saved_at_epoch_end(trainer, self.monitor):
+            if self._checks_epochs(trainer) and self._history.at_batch != _batches(trainer):
+                self._kept.hold_validated(trainer)
+            else:
+                self._settle(trainer)
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._training and self._checks_epochs(trainer):
             self._check(trainer, only_if_fresh=False)
+        self._settle(trainer)
 
-    def restore(self, run: Run) -> None:
-        if self._keeps(run.trainer) and self._kept.best is not None:
-            for saver in run.trainer.checkpoint_callbacks:  # or `last.ckpt` would get the restored weights
-                compat.save_pending_last(saver, run.trainer)
-        self._conclude(run)
+    def _settle(self, trainer: Any) -> None:
+        """A `ModelCheckpoint` would save now. Hooks may have changed the model since the check found it best."""
+        if self._is_unsettled and self._history.at_batch == _batches(trainer):
+            self._kept.keep(trainer)
+        self._is_unsettled = False
+        self._kept.forget_validation()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         """Resumed with its budget spent, a fit reaches none of the training hooks."""
@@ -204,7 +216,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         if self.restore_best and self._kept.replace_unranked(trainer) and trainer.is_global_zero:
             terminal.say(f"Using the weights with the best {self.monitor}, not those of the latest checkpoint.")
 
-    on_predict_start = on_test_start
+    on_validation_start = on_predict_start = on_test_start
 
     def state_dict(self) -> dict[str, Any]:
         """The same keys on every version of Lightning, whose own callback did not always store its reason."""
@@ -219,13 +231,12 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             "stopping_reason_message": self.stopping_reason_message,
         }
         ours = {"patience": plain(self.patience), "seen": seen, "auto": self._auto.state_dict()}
-        weights = {"best": self._kept.best, "displaced": self._kept.displaced}
-        return stock.EarlyStopping.state_dict(self) | reason | ours | weights
+        return stock.EarlyStopping.state_dict(self) | reason | ours | self._kept.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Settings stay as the user has now given them. A checkpoint of Lightning's own callback loads too."""
         if self._phase is not Phase.EVALUATING or self._kept.best is None:
-            self._kept.best, self._kept.displaced = state_dict.get("best"), state_dict.get("displaced")
+            self._kept.load_state_dict(state_dict)
         if self._phase is Phase.EVALUATING:
             return
         stock.EarlyStopping.load_state_dict(self, state_dict | {"patience": self.patience})
@@ -243,10 +254,13 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
 
     def _leads(self, trainer: Any) -> bool:
         """Of several stoppers, the first that restores leads: it keeps the weights and speaks for the rest."""
-        return self is max(_stoppers(trainer), key=lambda each: each.restore_best)
+        return self is _leader(trainer)
 
     def _keeps(self, trainer: Any) -> bool:
         return self._training and self.restore_best and self._leads(trainer)
+
+    def _keeps_validated(self, trainer: Any) -> bool:
+        return self._keeps(trainer) and not metric_names.is_training(self.monitor)
 
     def _checks_epochs(self, trainer: Any) -> bool:
         if self._check_on_train_epoch_end is not None:
@@ -275,8 +289,9 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             run.report(self._failure)
             Recorder.of(trainer).together()
             self._fail(run, self._failure)
-        if self._keeps(trainer):
-            self._kept.settle(trainer, is_best=self._history.best_is_latest)
+        if self._keeps(trainer) and self._history.best_is_latest:
+            self._kept.keep(trainer)
+            self._is_unsettled = trainer.validating and self._keeps_validated(trainer)
         if self._leads(trainer):
             run.record.best = self._history.best
             run.record.sections.setdefault("stopping", {})
@@ -338,12 +353,61 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
             return
         self._phase, trainer = Phase.ENDED, run.trainer
         stop = next(filter(None, (each._decision for each in _stoppers(trainer))), None)
+        self.record = run.record
         if self.check_finite:
             run.report(NON_FINITE_STOP.passed())
         if self._leads(trainer) and (stop or self._history.checks):
             restored = self.restore_best and self._kept.restore(trainer, stopped=stop is not None)
             run.record.best = self._history.best or run.record.best
             run.record.sections["stopping"] = outcome(stop, self._history, restored, _batches(trainer))
+
+
+def _start_validation(trainer: Any, start: Callable[[], None]) -> None:
+    if (leader := _leader(trainer)) and leader._keeps_validated(trainer):
+        leader._kept.before_validation(trainer)
+    start()
+
+
+def _end_training(trainer: Any, call_hooks: Callable[[], None]) -> None:
+    """Restore ahead of every `on_train_end`, wherever its callback stands."""
+    if not (leader := _leader(trainer)):
+        return call_hooks()
+    recorder = Recorder.of(trainer)
+    recorder.together()
+    if leader._keeps(trainer) and leader._kept.best:
+        for saver in trainer.checkpoint_callbacks:  # or `last.ckpt` would get the restored weights
+            compat.save_pending_last(saver, trainer)
+    for each in _stoppers(trainer):
+        each._conclude(recorder.run)
+    with leader._kept.defended(trainer):
+        call_hooks()
+
+
+def _build_checkpoint(trainer: Any, build: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    checkpoint = build(*args, **kwargs)
+    if (leader := _leader(trainer)) and (state := checkpoint.get("callbacks", {}).get(leader.state_key)):
+        leader._kept.strip(state, checkpoint, trainer)
+    return checkpoint
+
+
+def _release_checkpoint(trainer: Any, release: Callable[[], None]) -> None:
+    """Lightning 2.4 gives callbacks their state only in a fit, and after `ddp_spawn` this one has none of its own."""
+    if (leader := _leader(trainer)) and leader._kept.wants_best and not leader._kept.best:
+        leader._kept.load_state_dict(compat.loaded_checkpoint(trainer).get("callbacks", {}).get(leader.state_key, {}))
+    release()
+
+
+_WRAPPERS: dict[str, Callable[..., Any]] = {
+    "start_validation": _start_validation,
+    "end_training": _end_training,
+    "build_checkpoint": _build_checkpoint,
+    "release_checkpoint": _release_checkpoint,
+}
+"""The moments for which Lightning has no hook: before all callbacks, or after the module."""
+
+
+def _leader(trainer: Any) -> EarlyStopping | None:
+    return max(_stoppers(trainer), key=lambda each: each.restore_best, default=None)
 
 
 def _stoppers(trainer: Any) -> list[EarlyStopping]:

@@ -1,39 +1,71 @@
-"""A model's weights, copied to the host and put back, whether or not they are sharded."""
+"""A model's weights, read and put back, whether or not they are sharded or averaged."""
 
-import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from lightning_hacks.control.stopping.snapshot import Digests, Snapshot, Weights, digests, unchanged
 from lightning_hacks.engine import distributed
 from lightning_hacks.watch import compat, shards
 from lightning_hacks.watch.arrays import on_one_device
 
-Weights = dict[str, Any]
+
+def average(trainer: Any) -> Any:
+    """The averaged model that `WeightAveraging` validates and saves in place of the module, or None."""
+    return next(filter(None, map(compat.averaged_model, trainer.callbacks)), None)
 
 
-def capture(trainer: Any) -> Weights:
-    """A copy on the host. All ranks call this for a sharded model, and rank 0 alone gets the content."""
+def read(trainer: Any) -> Weights:
+    """What a checkpoint would hold, not yet copied. All ranks call this for a sharded model, and rank 0 gets it."""
     module = trainer.lightning_module
     with torch.inference_mode(False), torch.no_grad():
         if shards.is_sharded(module):
-            state = distributed.gather_weights(trainer.model)
-            return copy.deepcopy(state) if module.device.type == "cpu" else state
-        return {
-            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-            for name, value in module.state_dict().items()
-        }
+            return distributed.gather_weights(trainer.model)
+        state = dict(module.state_dict())
+        averaged = found.module.state_dict() if (found := average(trainer)) else {}
+    # The average's extra state is never updated.
+    return {name: own if name.endswith("_extra_state") else averaged.get(name, own) for name, own in state.items()}
+
+
+def look(trainer: Any) -> Digests:
+    """Digests that show which entries of `read` change. Shards are digested where they are, and all ranks agree."""
+    module = trainer.lightning_module
+    if not shards.is_sharded(module):
+        return digests(read(trainer))
+    with torch.inference_mode(False), torch.no_grad():
+        state = read(trainer) if shards.is_flattened_anywhere(module) else module.state_dict()
+    by_rank = of_ranks(trainer, digests({name: compat.local(value) for name, value in state.items()}))
+    return {compat.uncompiled_name(name): b"".join(each.get(name, b"") for each in by_rank) for name in by_rank[0]}
 
 
 def put_back(trainer: Any, weights: Weights) -> bool:
-    """Load what `capture` gave. Returns False, and changes nothing, if the model has since changed its structure."""
+    """Load what `read` gave. Returns False, and changes nothing, if the model has since changed its structure."""
     module = trainer.lightning_module
     with torch.inference_mode(False):
         if shards.is_sharded(module):
             distributed.scatter_weights(trainer.model, weights)
-            return True
-        return load(module, weights)
+        elif not load(module, weights):
+            return False
+        for found in filter(None, map(compat.averaged_model, trainer.callbacks)):  # saved even after the fit
+            load(found.module, weights)
+    return True
+
+
+def of_ranks(trainer: Any, value: Any) -> list[Any]:
+    return distributed.exchange(value, trainer.strategy.root_device) if trainer.world_size > 1 else [value]
+
+
+def with_buffers_of_rank_zero(trainer: Any, mine: Snapshot) -> Snapshot:
+    """Ranks share their parameters. Their buffers and extra state may differ, and a checkpoint has rank 0's."""
+    module = trainer.lightning_module
+    if trainer.world_size == 1 or shards.is_sharded(module):
+        return mine
+    names = mine.weights.keys() - {name for name, _ in module.named_parameters(remove_duplicate=False)}
+    by_rank = of_ranks(trainer, {name: mine.digests[name] for name in names & mine.digests.keys()})
+    differing = names - set.intersection(*(unchanged(by_rank[0], each) for each in by_rank))
+    theirs = of_ranks(trainer, {name: mine.weights[name] for name in differing} if trainer.is_global_zero else {})[0]
+    return Snapshot(mine.weights | theirs, mine.digests | digests(theirs))
 
 
 def load(module: nn.Module, weights: Weights) -> bool:

@@ -43,6 +43,13 @@ def is_due_by_epoch(trainer: Any) -> bool:
     return once_an_epoch or not trainer.enable_validation
 
 
+def is_saved_at_epoch_end(trainer: Any, name: str) -> bool:
+    """Whether a `ModelCheckpoint` on this metric saves the validation just ended only after `on_train_epoch_end`."""
+    savers = [each for each in trainer.checkpoint_callbacks if getattr(each, "monitor", None) == name]
+    choice = compat.saves_on_train_epoch_end(savers[0]) if savers else None
+    return choice is not False and (is_due_by_epoch(trainer) or bool(choice and trainer.is_last_batch))
+
+
 def is_cut_short(trainer: Any) -> bool:
     """Whether a limit has ended the epoch ahead of its validation, so that the last value is from other weights."""
     return trainer.enable_validation and not trainer.validating and not trainer.is_last_batch

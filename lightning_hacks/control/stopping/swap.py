@@ -1,0 +1,45 @@
+"""Tells weights that are swapped in for a validation, such as a moving average, from changes that are there to stay."""
+
+from typing import Any
+
+from lightning_hacks.control.stopping import model_state
+from lightning_hacks.control.stopping.snapshot import Digests, Snapshot, unchanged
+
+WHOLESALE = 0.5  # of the trainable weights: a swap moves most of them, and a calibration resets a few
+
+
+class Swap:
+    """Follows one validation, from before its first hook. All ranks of a sharded model call each method together."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._before = model_state.look(trainer)
+        self._during: Digests | None = None
+        self._moved = Snapshot({})
+        self._parameters: set[str] = set()
+
+    def see(self, trainer: Any, best: Snapshot | None) -> None:
+        """Take in the state under validation, once. Nothing is copied unless a parameter has changed."""
+        if self._during is not None:
+            return
+        self._during = model_state.look(trainer)
+        moved = self._during.keys() - unchanged(self._before, self._during)
+        self._parameters = moved - {name for name, _ in trainer.lightning_module.named_buffers(remove_duplicate=False)}
+        if self._parameters:
+            state = model_state.read(trainer)
+            self._moved = Snapshot.of({name: state[name] for name in moved & state.keys()}, best)
+
+    def undo(self, trainer: Any, after: Snapshot) -> bool:
+        """Put into `after` what was validated and has been swapped out since, and say whether there is any."""
+        if not (self._during and self._parameters):
+            return False
+        now, moved = model_state.look(trainer), self._moved.weights
+        gone = (moved.keys() & after.weights.keys()) - unchanged(self._during, now)
+        swapped = gone & unchanged(self._before, now)
+        trainable = sum(each.numel() for each in trainer.lightning_module.parameters() if each.requires_grad)
+        if sum(moved[name].numel() for name in gone & self._parameters) > WHOLESALE * trainable:
+            swapped |= gone & self._parameters  # a schedule-free optimizer misses its way back by a rounding error
+        if not swapped & self._parameters:
+            return False
+        for name in swapped:
+            after.weights[name], after.digests[name] = moved[name], self._moved.digests[name]
+        return True
