@@ -33,6 +33,7 @@ class Hacks(Observer):
         fail_on: Codes or severities that end the run with a `FindingError` on every rank. A severity covers worse ones.
         checks: Your own checks: functions under `@check(RULE)`, or their import paths. They run on training batches
             1, 2, 4, 8 and so on.
+        upload_page: Whether to upload `report.html` to W&B and MLflow as an artifact. It holds samples of your data.
     """
 
     def __init__(
@@ -41,8 +42,10 @@ class Hacks(Observer):
         ignore: Sequence[str] | str = (),
         fail_on: Sequence[str] | str = (),
         checks: Sequence[Callable[..., Any] | str] = (),
+        upload_page: bool = False,
     ) -> None:
         super().__init__(dirpath)
+        self.upload_page = upload_page
         self.ignore, self.fail_on = ([names] if isinstance(names, str) else list(names) for names in (ignore, fail_on))
         self.checks = [*map(_imported, [checks] if isinstance(checks, str) or callable(checks) else checks)]
         self.rules = _own_rules(self.checks)

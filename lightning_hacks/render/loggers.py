@@ -1,110 +1,87 @@
-"""What goes to the user's loggers. TensorBoard gets text and pictures; any other gets numbers alone."""
+"""Which of the user's loggers gets what. Only rank 0 writes, and a logger that fails never ends the run."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import PurePath
+from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from lightning_hacks.core import files
 from lightning_hacks.core.findings import Finding
 from lightning_hacks.core.record import Record
-from lightning_hacks.render import tensorboard, terminal, trackers
+from lightning_hacks.render import terminal
+from lightning_hacks.render.sink import Local, Numbers, Sink
+from lightning_hacks.render.tensorboard import Board
+from lightning_hacks.render.trackers import MLflow, WandB
 
-_LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
+_KINDS: dict[str, type[Sink]] = {
+    "TensorBoardLogger": Board,
+    "CSVLogger": Local,  # each new name would add a column to the user's own file
+    "WandbLogger": WandB,
+    "MLFlowLogger": MLflow,
+}
+_sinks: WeakKeyDictionary[Any, dict[int, Sink]] = WeakKeyDictionary()
+"""For each Trainer in mid-stage, its sinks by the id of their logger."""
 _failed: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 """For each Trainer, the names of the loggers whose failure has been mentioned."""
 
 
-def _is(logger: Any, *names: str) -> bool:
-    """By name, because `lightning.pytorch` and `pytorch_lightning` each have their own classes."""
-    return any(base.__name__ in names for base in type(logger).__mro__)
-
-
 def run_folder(trainer: Any) -> str | None:
     """The folder that a logger keeps for this run alone. Unlike `trainer.log_dir`, this is not a collective."""
-    return next((each.log_dir for each in trainer.loggers if _is(each, "TensorBoardLogger", "CSVLogger")), None)
+    return next((each.log_dir for each in trainer.loggers if issubclass(_kind(each), Local)), None)
 
 
 def run_name(trainer: Any) -> str | None:
-    """What the first logger that names its runs calls this one. None off rank 0. MLflow is asked, so call it once."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        with _tolerating(trainer, logger):
-            if _is(logger, "TensorBoardLogger", "CSVLogger"):
-                return "/".join(PurePath(logger.log_dir).parts[-2:])
-            if (tracker := _tracker(logger)) and tracker.is_open():
-                return tracker.name()
-    return None
-
-
-def _tracker(logger: Any) -> trackers.WandB | trackers.MLflow | None:
-    if _is(logger, "WandbLogger"):
-        return trackers.WandB(logger)
-    return trackers.MLflow(logger) if _is(logger, "MLFlowLogger") else None
+    """What the first logger that names its runs calls this one. None off rank 0. With MLflow it costs a request."""
+    return next(filter(None, _tell(trainer, methodcaller("name"))), None)
 
 
 def log_scalars(trainer: Any, values: Mapping[str, float], step: int) -> None:
-    """The CSV logger is left out: each new name would add a column to the user's own file."""
-    for logger in trainer.loggers if trainer.is_global_zero and values else ():
-        with _tolerating(trainer, logger):
-            if _is(logger, "TensorBoardLogger"):
-                for tag, value in values.items():
-                    logger.experiment.add_scalar(tag, value, step)
-            elif not _is(logger, "CSVLogger"):
-                _log_metrics(logger, dict(values), step)
+    if values:
+        _tell(trainer, methodcaller("scalars", values, step))
 
 
-def log_findings(trainer: Any, findings: list[Finding]) -> None:
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        for finding in findings:
-            with _tolerating(trainer, logger):
-                if _is(logger, "TensorBoardLogger"):
-                    tensorboard.write_finding(logger.experiment, finding)
-                elif not _is(logger, "CSVLogger"):
-                    _log_metrics(logger, {f"hacks/findings/{finding.code}": 1.0}, finding.step)
+def log_findings(trainer: Any, findings: list[Finding], resumed_at: int | None = None) -> None:
+    """A resumed run writes nothing behind its first step, where it would replace or lie under the earlier run's."""
+    for finding in findings:
+        _tell(trainer, methodcaller("finding", finding, max(finding.step or 0, resumed_at or 0)))
 
 
 def log_views(trainer: Any, views: Sequence[Mapping[str, Any]], step: int) -> None:
-    for logger in _boards(trainer):
-        with _tolerating(trainer, logger):
-            tensorboard.write_views(logger.experiment, views, step)
+    _tell(trainer, methodcaller("views", views, step))
 
 
-def log_layout(trainer: Any, record: Record, shown: dict[str, Any]) -> None:
-    """Bring TensorBoard's Custom Scalars tab, and `shown` with it, up to date while the run goes on."""
-    if (boards := _boards(trainer)) and (charts := tensorboard.layout(record)) != shown:
-        for logger in boards:
-            with _tolerating(trainer, logger):
-                logger.experiment.add_custom_scalars(charts)
-                shown.update(charts)
+def log_progress(trainer: Any, record: Record, step: int) -> None:
+    _tell(trainer, methodcaller("progress", record, step))
+
+
+def log_page(trainer: Any, path: str) -> None:
+    """Upload `report.html`, with its samples, to the hosted trackers."""
+    _tell(trainer, methodcaller("page", files.read(path).decode()))
 
 
 def log_summary(trainer: Any, record: Record, step: int) -> None:
-    for logger in _boards(trainer):
-        with _tolerating(trainer, logger):
-            tensorboard.write_summary(logger.experiment, record, step)
+    """The last write of a stage."""
+    _tell(trainer, methodcaller("summary", record, step))
+    _sinks.pop(trainer, None)
 
 
-def _boards(trainer: Any) -> list[Any]:
-    return [each for each in trainer.loggers if _is(each, "TensorBoardLogger")] if trainer.is_global_zero else []
+def _kind(logger: Any) -> type[Sink]:
+    """By name, because `lightning.pytorch` and `pytorch_lightning` each have their own classes."""
+    return next((_KINDS[base.__name__] for base in type(logger).__mro__ if base.__name__ in _KINDS), Numbers)
 
 
-def _log_metrics(logger: Any, values: dict[str, float], step: int | None) -> None:
-    """Go past a user's override of one of Lightning's loggers, since it may expect only the keys of `self.log`."""
-    for base in type(logger).__mro__:
-        concrete = base.__module__.startswith(_LIGHTNING) and base.__name__ not in ("Logger", "DummyLogger")
-        if concrete and "log_metrics" in vars(base):
-            vars(base)["log_metrics"](logger, values, step)
-            return
-    logger.log_metrics(values, step)
-
-
-@contextmanager
-def _tolerating(trainer: Any, logger: Any) -> Iterator[None]:
+def _tell(trainer: Any, write: Callable[[Sink], Any]) -> list[Any]:
     """An outage is no fault of a check, so strict mode does not raise it either. The next write tries again."""
-    try:
-        yield
-    except Exception as error:
-        name, mentioned = type(logger).__name__, _failed.setdefault(trainer, set())
-        if name not in mentioned:
-            mentioned.add(name)
-            terminal.say(f"lightning_hacks could not write to {name}, and training goes on: {error!r}")
+    answers = []
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        sinks = _sinks.setdefault(trainer, {})
+        if id(logger) not in sinks:
+            sinks[id(logger)] = _kind(logger)(logger)
+        try:
+            answers.append(write(sinks[id(logger)]))
+        except Exception as error:
+            name, mentioned = type(logger).__name__, _failed.setdefault(trainer, set())
+            if name not in mentioned:
+                mentioned.add(name)
+                terminal.say(f"lightning_hacks could not write to {name}, and training goes on: {error!r}")
+    return answers

@@ -1,17 +1,18 @@
 """What the user's loggers are given, and what happens when one of them fails."""
 
 from importlib import import_module
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_hacks import Hacks
 from lightning_hacks.core.catalog import catalog
+from lightning_hacks.core.record import Record
 from lightning_hacks.render import loggers, raster
-from tests.helpers import QUIET, Classifier, digits, fit, loaders, record_of
+from tests.helpers import QUIET, Classifier, digits, fit, loaders, make_trainer, record_of
 
 SCALAR, FINDING = {"hacks/gaps/dev": 0.5}, {"hacks/findings/plateau": 1.0}
 
@@ -95,17 +96,43 @@ def test_each_tensorboard_logger_is_written_to_through_its_writer(package):
 
 
 def test_a_subclass_of_a_hosted_logger_is_written_to_by_lightnings_own_method(package):
-    class Table(Collects, package.loggers.WandbLogger):
-        experiment = SimpleNamespace(log=mock.Mock())
+    def log_metrics(self, metrics, step=None):
+        sent.append((step, metrics))
 
-        def __init__(self):  # without the client library
-            self._prefix, self._wandb_init = "", {}
+    members = {"__module__": f"{package.__name__}.loggers.comet", "log_metrics": log_metrics, "log_hyperparams": None}
+    hosted = type("CometLogger", (package.loggers.Logger,), members | {"name": "hosted", "version": 0})
 
-    table = Table()
+    class Table(Collects, hosted):
+        pass
+
+    table, sent = Table(), []
     send(package, table)
-    sent = [call.args[0] for call in table.experiment.log.call_args_list]
-    assert sent == [SCALAR | {"trainer/global_step": 3}, FINDING | {"trainer/global_step": 4}]
-    assert not table.given
+    assert sent == [(3, SCALAR), (4, FINDING)] and not table.given
+
+
+def test_a_code_has_the_grade_of_its_worst_open_finding():
+    def update(step, *verdicts):
+        loggers.log_findings(trainer, record.add(verdicts))
+        loggers.log_progress(trainer, record, step)
+
+    class Own(Collects, DummyLogger):
+        pass
+
+    trainer, record, rule = make_trainer(logger=Own()), Record(), catalog()["plateau"]
+    for step, severity in enumerate(["info", "warning", "error"]):
+        update(step, rule.finding("flat", subject=severity, severity=severity, step=step))
+    update(3, rule.finding("flat", subject="other", severity="info", step=3))
+    update(4, rule.resolved("error", 4))
+    update(5, rule.resolved("warning", 5))
+    grades = [(step, values["hacks/findings/plateau"]) for step, values in trainer.logger.given]
+    assert grades == [(0, 0), (1, 1), (2, 2), (4, 1), (5, 0)]
+
+
+@pytest.mark.parametrize("kind", ["TensorBoardLogger", "CSVLogger"])
+def test_a_run_is_named_as_its_folder_is(package, kind):
+    logger = getattr(package.loggers, kind)("logs", version=3)
+    assert loggers.run_name(package.Trainer(**{**QUIET, "logger": [Remote(), logger]})) == "lightning_logs/version_3"
+    assert loggers.run_name(package.Trainer(**QUIET)) is None
 
 
 @pytest.mark.parametrize("base", ["Logger", "DummyLogger"])
