@@ -1,6 +1,8 @@
 """Local and remote files, through fsspec, as Lightning's own folders are."""
 
 import posixpath
+from itertools import count
+from secrets import token_hex
 from typing import Any
 
 join = posixpath.join
@@ -22,6 +24,12 @@ def exists(url: str) -> bool:
     return system.exists(path)
 
 
+def unused(url: str) -> str:
+    """`url`, or else the first name like it with a number that no file has."""
+    stem, suffix = posixpath.splitext(url)
+    return next(name for n in count() if not exists(name := f"{stem}-{n}{suffix}" if n else url))
+
+
 def read(url: str) -> bytes:
     system, path = _locate(url)
     return system.cat_file(path)
@@ -36,5 +44,6 @@ def write(url: str, content: str | bytes) -> None:
     """Replace the file whole, so that a reader never sees half of it and a full disk leaves the old one."""
     system, path = _locate(url)
     system.makedirs(posixpath.dirname(path), exist_ok=True)
-    system.pipe_file(f"{path}.part", content.encode(errors="replace") if isinstance(content, str) else content)
-    system.mv(f"{path}.part", path)
+    part = f"{path}.{token_hex(4)}.part"  # another process may be writing the same file
+    system.pipe_file(part, content.encode(errors="replace") if isinstance(content, str) else content)
+    system.mv(part, path)

@@ -1,5 +1,8 @@
-"""The `run` key of a report, in words."""
+"""Read the `run` key of a report."""
 
+import os
+import platform
+import zlib
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -17,4 +20,25 @@ def describe(run: Mapping[str, Any]) -> str:
         return f"{words}, with no training"
     planned = (run.get("plan") or {}).get("steps")
     words += f" at step {step:,}" + (f" of {planned:,}" if planned and planned > step else "")
-    return words + (f", in epoch {run['epoch']:,}" if run.get("epoch") is not None else "")
+    if (epoch := run.get("epoch")) is None:
+        return words
+    is_over = run["status"] == "finished"
+    return words + (f", after {epoch:,} epoch{'s' * (epoch != 1)}" if is_over and epoch else f", in epoch {epoch:,}")
+
+
+def this_process() -> dict[str, int]:
+    """The machine is told by a checksum, which keeps its name out of a report that gets shared."""
+    place = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]  # containers can share a name, but not this
+    return {"machine": zlib.crc32(f"{platform.node()} {place}".encode()), "pid": os.getpid()}
+
+
+def was_killed(run: Mapping[str, Any]) -> bool:
+    """Whether it says that it is running, in a process of this machine that is gone."""
+    process = run.get("process") or {}
+    if run.get("status") != "running" or process.get("machine") != this_process()["machine"] or os.name != "posix":
+        return False
+    try:
+        os.kill(process["pid"], 0)  # sends no signal
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False

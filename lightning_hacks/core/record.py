@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from lightning_hacks.core import files
+from lightning_hacks.core import files, progress
 from lightning_hacks.core.catalog import catalog
 from lightning_hacks.core.findings import SEVERITIES, Check, Finding, Resolution, Rule, Verdict
 
 FORMAT = 1
+_USUAL = {"first_step": None, "carried": False, "applies": True}  # keys that are left out when they have this value
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Record:
                 self._set_status(verdict)
             elif isinstance(verdict, Resolution):
                 if (known := self._find(verdict)) and known.resolved_at is None:
-                    known.resolved_at = verdict.step
+                    known.resolved_at, known.carried = verdict.step, False
             elif finding := self._note(verdict):
                 news.append(finding)
         if news:
@@ -48,7 +49,10 @@ class Record:
         """The verdicts alone, with no sample and no value of the data."""
         rules = self.rules()
         findings = [_without_data(each, rules.get(each.code)) for each in self.findings]
-        return Record(findings, self.checks, self.best, self.gaps)
+        # After a second colon comes the text of an exception.
+        checks = [replace(each, reason=each.reason and ":".join(each.reason.split(":")[:2])) for each in self.checks]
+        gaps = self.gaps and self.gaps | {"slices": [], "mismatch": None}  # which name values and examples
+        return Record(findings, checks, self.best, gaps)
 
     def rules(self) -> dict[str, Rule]:
         """Ours and the user's own, by code."""
@@ -63,7 +67,7 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON values, which a `weights_only` checkpoint can hold too."""
-        findings, checks = [asdict(each) for each in self.findings], [asdict(each) for each in self.checks]
+        findings, checks = [*map(_stored, self.findings)], [*map(_stored, self.checks)]
         core = {"format": FORMAT, "findings": findings, "checks": checks, "best": self.best, "gaps": self.gaps}
         return plain(core | self.sections)
 
@@ -92,7 +96,7 @@ class Record:
             self.findings.append(replace(finding))
             return self.findings[-1]
         worse = SEVERITIES.index(finding.severity) < SEVERITIES.index(known.severity)
-        is_news = worse or known.resolved_at is not None
+        is_news = worse or known.carried or known.resolved_at is not None
         is_same = (finding.message, plain(finding.evidence)) == (known.message, plain(known.evidence))
         step = known.step if is_same and not is_news else finding.step
         first = None if worse or known.since is None or step is None or step <= known.since else known.since
@@ -125,6 +129,10 @@ class Record:
 
         for finding in self.findings:
             finding.caused_by = None if (cause := root(finding)) is finding else cause.code
+
+
+def _stored(verdict: Finding | Check) -> dict[str, Any]:
+    return {key: value for key, value in asdict(verdict).items() if key not in _USUAL or value is not _USUAL[key]}
 
 
 def _without_data(finding: Finding, rule: Rule | None) -> Finding:
@@ -167,6 +175,9 @@ def load_report(path: str | os.PathLike[str]) -> Record:
     """Open a `report.json`, given the file, its folder, or the run folder that holds `hacks/`."""
     file = find_report(path)
     try:
-        return Record.from_dict(json.loads(files.read(file)))
-    except (ValueError, TypeError) as error:
+        record = Record.from_dict(json.loads(files.read(file)))
+        if progress.was_killed(record.run):
+            record.run["status"] = "interrupted"
+    except (ValueError, TypeError, AttributeError, KeyError) as error:
         raise ValueError(f"Cannot read {file}: {error}") from None
+    return record

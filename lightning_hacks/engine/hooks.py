@@ -39,6 +39,9 @@ class Hooks(Callback):
     rules: tuple[Rule, ...] = ()
     """The rules that this observer answers for. Any that it has not decided by the end is recorded as skipped."""
 
+    follows: tuple[Rule, ...] = ()
+    """Those whose findings it ends by itself after a resume, from its saved state. Any other must be found again."""
+
     record: Record | None = None
     """That of the latest Trainer that it has joined in this process."""
 

@@ -9,7 +9,7 @@ from lightning_hacks.core import files
 from lightning_hacks.core.findings import names_unknown_arguments
 from lightning_hacks.core.record import Record, load_report
 from lightning_hacks.engine.hooks import Hooks
-from lightning_hacks.engine.publisher import address_file
+from lightning_hacks.engine.location import address_file
 from lightning_hacks.engine.recorder import Recorder
 
 

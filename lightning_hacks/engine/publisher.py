@@ -2,20 +2,21 @@
 
 import math
 import os
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import Any
 
 from lightning_hacks.core import files
 from lightning_hacks.core.findings import Finding
-from lightning_hacks.core.record import Record, load_report
-from lightning_hacks.engine import distributed
+from lightning_hacks.core.record import Record
+from lightning_hacks.core.report_files import ReportFiles, write_page
+from lightning_hacks.engine import distributed, run_facts
+from lightning_hacks.engine.location import Location, address_file
 from lightning_hacks.engine.run import STRICT, Run
 from lightning_hacks.render import loggers, terminal
 
-REFRESH = 60  # seconds between writes of report.json when there is no news
+REFRESH = 60  # seconds between writes when there is no news and no validation
+PATIENCE = 200  # times as long as the last write took, before one that brings no news; half a percent of the run
 
 
 class Publisher:
@@ -24,27 +25,32 @@ class Publisher:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.is_open = False
-        self._fitting = self._complained = False
-        self._dirpath: str | None = None
-        self._run_name = self._resumed_folder = ""
-        self._written_at = -math.inf
-        self._layout: dict[str, Any] = {}
+        self.location = Location()
+        self._fitting = self._complained = self._uploads_page = False
+        self._files: ReportFiles | None = None
+        self._written_at, self._write_took = -math.inf, 0.0
+        self._has_validated = False
 
     def prepare(self, observers: Sequence[Any], *, fitting: bool) -> None:
         """A call of `fit`, `validate` or `test` is being set up."""
         dirpaths = sorted({os.path.normpath(each.dirpath): each.dirpath for each in observers if each.dirpath}.values())
         if len(dirpaths) > 1:
             raise ValueError(f"The callbacks of one Trainer share one report, so pass one dirpath, not {dirpaths}.")
-        self._dirpath = dirpaths[0] if dirpaths else None
-        self._run_name = observers[0].run_name if observers else self._run_name
-        self._fitting, self.is_open = fitting, False
+        name = observers[0].run_name if observers else self.location.name
+        self.location = Location(dirpaths[0] if dirpaths else None, name)
+        self._uploads_page = any(getattr(each, "upload_page", False) for each in observers)
+        self._fitting, self.is_open, self._has_validated = fitting, False, False
 
-    def resume(self, folder: str, record: Record) -> None:
-        """A checkpoint was loaded. Testing an earlier one must not take back what the rest of the fit found."""
-        self._resumed_folder = folder
-        if self._fitting or not self.run.folder:
-            record.sections = self.run.record.sections
-            self.run.record = record
+    def start_afresh(self, record: Record | None = None) -> None:
+        """What follows is another run, or another stretch of one. The report so far stays as it is."""
+        self.run.record, self.run.folder, self._files = record or Record(), "", None
+
+    def resume(self, folder: str, saved_run: dict[str, Any], record: Record) -> None:
+        """A checkpoint was loaded. Only a fit takes up its findings, and not from the Tuner's own checkpoints."""
+        self.location.saved_id, self.location.saved_folder = saved_run.get("id"), folder
+        if self._fitting and not self.is_open:
+            record.sections["run"] = dict(saved_run)
+            self.start_afresh(record)
 
     def open(self) -> None:
         """Settle the folder. All ranks call this, and end with rank 0's folder and record."""
@@ -55,69 +61,80 @@ class Publisher:
             run.folder, run.record = distributed.exchange((run.folder, run.record), run.trainer.strategy.root_device)[0]
         if self._fitting:
             run.record.sections.pop("crash", None)
+        if self._speaks_for_run():
+            run.record.sections["run"] = run.record.run | {"status": "running"}
+            self._safely(lambda: run.record.run.update(run_facts.setup(run)))
 
-    def update(self, news: list[Finding], describe: Callable[[], None]) -> None:
+    def begin(self) -> None:
+        """Training starts. A resumed run's loggers are new, so they hear again of what is still open."""
+        run = self.run
+        run.record.run.update(run_facts.planned(run), resumed_at=run.step or None)
+        still_open = [each for each in run.record.findings if each.resolved_at is None]
+        if still_open and run.step and run.trainer.is_global_zero:
+            self._safely(loggers.log_findings, run.trainer, still_open, run.step)
+
+    def update(self, news: list[Finding], describe: Callable[[], None], *, validated: bool = False) -> None:
         run = self.run
         if news and (run.trainer.is_global_zero or run.alone):
             self._safely(terminal.show_findings, run.record, news)
-            self._safely(loggers.log_findings, run.trainer, news)
-        if run.trainer.is_global_zero and (news or time.monotonic() - self._written_at > REFRESH):
-            describe()
-            self._safely(self._write_json)
-            self._safely(loggers.log_layout, run.trainer, run.record, self._layout)
+            self._safely(loggers.log_findings, run.trainer, news, run.record.run.get("resumed_at"))
+        if not (run.trainer.is_global_zero and run.batches and self._fitting):
+            return
+        started, pause = time.monotonic(), max(PATIENCE * self._write_took, 0 if validated else REFRESH)
+        is_first_validation = validated and not self._has_validated
+        self._has_validated |= validated
+        if news or is_first_validation or started - self._written_at > pause:
+            self._write(describe)
+            self._safely(loggers.log_progress, run.trainer, run.record, run.step)
+            self._written_at = time.monotonic()
+            self._write_took = self._written_at - started
 
-    def close(self, describe: Callable[[], None]) -> None:
+    def close(self, describe: Callable[[], None], error: BaseException | None) -> None:
         run, self.is_open = self.run, False
+        if self._speaks_for_run():
+            run.record.run["status"] = run_facts.ending(run, error)
+        if self._fitting:
+            run.record.run.update(run_facts.position(run))
         if run.trainer.is_global_zero:
-            describe()
-            written = self._safely(self._write_json) and self._safely(self._write_html)
+            if self._fitting:
+                self._safely(lambda: run.record.run.update(weights=run_facts.fingerprint(run)))
+            page = self._write(describe)
+            if page and self._uploads_page:
+                self._safely(loggers.log_page, run.trainer, page)
             self._safely(loggers.log_summary, run.trainer, run.record, run.step)
-            where = files.join(run.folder, "report.html") if written else None
-            self._safely(terminal.show_summary, run.record, where)
+            self._safely(terminal.show_summary, run.record, page)
 
     def leave_address(self, observers: Sequence[Any]) -> None:
         """Lightning hands no callback state back from a spawned process, so its parent is told through a file."""
-        for observer in observers if self.run.trainer.is_global_zero and self.run.folder else ():
-            if observer in self.run.trainer.callbacks:
-                self._safely(files.write, address_file(observer.run_name), self.run.folder)
+        for observer in observers:
+            if self._files and observer in self.run.trainer.callbacks:
+                self._safely(files.write, address_file(observer.run_name), self._files.path("json"))
+
+    def _speaks_for_run(self) -> bool:
+        """A test after a fit leaves the fit's status as it is."""
+        return self._fitting or self.run.record.run.get("step") is None
 
     def _claim_folder(self) -> None:
-        """A fit moves another run's report aside. A later `validate` or `test` takes up the fit's and adds to it."""
-        run = self.run
-        fits_report = self._resumed_folder and not self._fitting and _has_report(self._resumed_folder)
-        run.folder = self._dirpath or (self._resumed_folder if fits_report else self._default_folder())
-        if not _has_report(run.folder):
-            return
-        if not self._fitting:
-            try:
-                run.record = load_report(run.folder)
-                return
-            except ValueError:
-                pass  # not ours to add to, so it is kept as it is
-        number = next(n for n in count(1) if not files.exists(files.join(run.folder, f"report-{n}.json")))
-        for suffix in ("json", "html"):
-            if files.exists(old := files.join(run.folder, f"report.{suffix}")):
-                files.move(old, files.join(run.folder, f"report-{number}.{suffix}"))
+        """A fit moves another report aside. A later `validate` or `test` takes up that fit's and adds to it."""
+        run, location = self.run, self.location
+        run.folder, own = (location.for_fit(run), None) if self._fitting else location.for_evaluation(run)
+        self._files, run.record = ReportFiles(run.folder), own or run.record
+        run.record.sections["run"] = run_facts.identity(run, location.name) | run.record.run
+        if own:
+            self._files.adopt()
+        else:
+            self._files.claim()
 
-    def _default_folder(self) -> str:
-        if folder := loggers.run_folder(self.run.trainer):
-            return files.join(folder, "hacks")
-        root = files.join(os.fspath(self.run.trainer.default_root_dir), "hacks")
-        if os.path.dirname(self._resumed_folder) == root:
-            return self._resumed_folder
-        first = files.join(root, self._run_name)
-        taken = next(n for n in count() if not _has_report(f"{first}-{n}" if n else first))
-        number = taken if self._fitting else max(taken - 1, 0)
-        return f"{first}-{number}" if number else first
-
-    def _write_json(self) -> None:
-        self._written_at = time.monotonic()
-        files.write(files.join(self.run.folder, "report.json"), self.run.record.to_json())
-
-    def _write_html(self) -> None:
+    def _write(self, describe: Callable[[], None]) -> str | None:
+        """Returns where the page is, if it could be written."""
         from lightning_hacks.render.html import page
 
-        files.write(files.join(self.run.folder, "report.html"), page(self.run.record))
+        run, report = self.run, self._files
+        describe()
+        run.record.run.update(run_facts.stamp(), **(run_facts.position(run) if self._fitting else {}))
+        if report is None or not self._safely(lambda: report.write_json(run.record.to_json())):
+            return None
+        return report.path("html") if self._safely(lambda: write_page(report.path("html"), page(run.record))) else None
 
     def _safely(self, write: Callable[..., None], *args: Any) -> bool:
         try:
@@ -130,11 +147,3 @@ class Publisher:
                 terminal.say(f"lightning_hacks could not write its output, and training goes on: {error!r}")
             return False
         return True
-
-
-def address_file(run_name: str) -> str:
-    return files.join(tempfile.gettempdir(), f"lightning-hacks-{run_name}")
-
-
-def _has_report(folder: str) -> bool:
-    return files.exists(files.join(folder, "report.json"))

@@ -11,6 +11,7 @@ from lightning_hacks.core.findings import Check, Finding, Skip, Verdict
 from lightning_hacks.core.record import Record
 from lightning_hacks.engine import distributed
 from lightning_hacks.engine.capture import Capture
+from lightning_hacks.engine.carried import Carried
 from lightning_hacks.engine.hooks import Callback, Hooks
 from lightning_hacks.engine.publisher import Publisher
 from lightning_hacks.engine.run import WINDOW, Run
@@ -25,6 +26,8 @@ _LAST_PLACE = (sys.maxsize, 0)
 class Recorder(Callback):
     """Sits after the user's callbacks, so that it sees what they changed, and before the checkpoint callbacks."""
 
+    state_key = "lightning_hacks"
+
     def __init__(self, trainer: Any) -> None:
         self.run = Run(trainer)
         self.publisher = Publisher(self.run)
@@ -37,6 +40,8 @@ class Recorder(Callback):
         self._silent_savers: list[Any] = []
         self._fetches: dict[str, bool] = {}
         self._validated_at = 0
+        self._carried: Carried | None = None
+        self._module_id: int | None = None
 
     @classmethod
     def of(cls, trainer: Any) -> "Recorder":
@@ -56,12 +61,25 @@ class Recorder(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.observers = [each for each in self.observers if each in (*trainer.callbacks, *self.members)]
+        if self._is_another_run(trainer, pl_module, stage):
+            self.publisher.start_afresh()
+            for observer in self.observers:
+                observer.reset()
+        self._module_id = id(pl_module) if stage == "fit" or self._module_id is None else self._module_id
         self.publisher.prepare(self.observers, fitting=stage == "fit")
         self.run.alone = False
         compat.wrap_spawned_stage(trainer, self._run_spawned)
 
+    def _is_another_run(self, trainer: Any, module: Any, stage: str) -> bool:
+        """A fit goes on with the report only after a validation of its model, or as more epochs of the same fit."""
+        if stage != "fit" or self._module_id is None:
+            return False
+        has_trained = self.run.record.run.get("step") is not None
+        return id(module) != self._module_id or (has_trained and not trainer.current_epoch)
+
     def _run_spawned(self, run_stage: Callable[[], Any]) -> Any:
         """Under `ddp_spawn`, Lightning calls `on_exception` in the parent alone, which has no record."""
+        self.publisher.location.is_spawned = True
         try:
             return run_stage()
         except BaseException as error:
@@ -80,6 +98,9 @@ class Recorder(Callback):
         vars(self.run).pop("planned_steps", None)
         # Lightning calls no hook for a checkpoint of weights alone, so those moments have to be foreseen.
         self._silent_savers = [cb for cb in trainer.checkpoint_callbacks if getattr(cb, "save_weights_only", False)]
+        followed = {rule.code for each in self.observers for rule in each.follows}
+        self._carried = Carried(self.run.record, self.run.step, followed) if self.run.step else None
+        self.publisher.begin()
         self.together("begin")
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
@@ -164,7 +185,7 @@ class Recorder(Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """The progress bar has finished by now, so the summary comes last."""
         if self.publisher.is_open:
-            self._close()
+            self._close(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         for member in self.members:
@@ -174,7 +195,7 @@ class Recorder(Callback):
             self.run.alone, self._training = True, False
             self.run.record.sections["crash"] = f"{type(exception).__name__}: {exception}"
             self.together()
-            self._close()
+            self._close(exception)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Judge first, so that a stop comes before the file is written. The states were taken before that."""
@@ -184,18 +205,15 @@ class Recorder(Callback):
                 _states([self, *(each for each in self.observers if each not in self.members)])
             )
 
-    @property
-    def state_key(self) -> str:
-        return "lightning_hacks"
-
     def state_dict(self) -> dict[str, Any]:
-        """The sections stay out: they can hold samples, and checkpoints get shared."""
-        record = replace(self.run.record, sections={}).to_dict()
-        return {"folder": self.run.folder, "record": record, "members": _states(self.members)}
+        """Checkpoints get shared, so this has no sample and no value of the data."""
+        record, facts = self.run.record.shareable().to_dict(), self.run.record.run
+        run = {key: facts[key] for key in ("id", "started") if key in facts}
+        return {"folder": self.run.folder, "run": run, "record": record, "members": _states(self.members)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.publisher.resume(state_dict["folder"], Record.from_dict(state_dict["record"]))
-        for member in self.members:
+        self.publisher.resume(state_dict["folder"], state_dict.get("run", {}), Record.from_dict(state_dict["record"]))
+        for member in self.members if self.run.trainer.state.fn == "fit" else ():
             if state := state_dict["members"].get(member.state_key):
                 member.load_state_dict(state)
 
@@ -236,12 +254,12 @@ class Recorder(Callback):
         is_wanted = self._awake["before_optimizer_step"] or self.run.capture
         self.on_before_optimizer_step = self._before_optimizer_step if is_wanted else None
 
-    def _close(self) -> None:
+    def _close(self, error: BaseException | None) -> None:
         decided = {check.code for check in self.run.record.checks}
         reason = "the run gave it nothing to judge" if self.run.batches else "it needs training steps"
         rules = [rule for observer in self.observers for rule in observer.rules if rule.code not in decided]
         self.run.record.add(rule.skipped(reason) for rule in rules)
-        self.publisher.close(lambda: self._call("describe"))
+        self.publisher.close(lambda: self._call("describe"), error)
 
     def _saves_now(self, trainer: Any) -> bool:
         intervals = [compat.steps_between_saves(saver) for saver in self._silent_savers]
@@ -274,8 +292,11 @@ class Recorder(Callback):
                 except Exception as error:
                     self._absorb(error, observer, hook)
         run.place = None
-        news = run.record.add(map(self._screened, self._shared_verdicts()))
-        self.publisher.update(news, lambda: self._call("describe"))
+        verdicts = [*map(self._screened, self._shared_verdicts())]
+        news = run.record.add(verdicts)
+        if self._carried:
+            run.record.add([*self._carried.review(verdicts, run.batches, is_final="finish" in hooks)])
+        self.publisher.update(news, lambda: self._call("describe"), validated="after_eval" in hooks)
         if news and not run.alone:
             for observer in self._listeners["act"]:
                 observer.act(run, news)

@@ -105,7 +105,7 @@ class Run:
     def fired(self, code: str) -> bool:
         """Whether a finding with this code is open, on record or queued on this rank."""
         findings = [*self.record.findings, *(each for each in self.pending if isinstance(each, Finding))]
-        return any(each.code == code and each.resolved_at is None for each in findings)
+        return any(each.code == code and each.resolved_at is None and not each.carried for each in findings)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order. Only for the hooks that all ranks run together."""

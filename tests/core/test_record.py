@@ -20,11 +20,11 @@ def found(code, severity="warning", **options):
     return Finding(code, severity, **{"message": "seen", "step": 0, **options})
 
 
-def test_a_finding_that_recurs_keeps_its_first_step_and_is_news_once():
+def test_a_finding_that_recurs_remembers_its_first_step_and_is_news_once():
     record = Record()
     assert record.add([found("plateau", step=3)])
     assert not record.add([found("plateau", step=9, message="longer")])
-    assert [(each.step, each.message) for each in record.findings] == [(3, "longer")]
+    assert [(each.since, each.step, each.message) for each in record.findings] == [(3, 9, "longer")]
     assert record.add([found("plateau", subject="d_loss")])
 
 
@@ -57,7 +57,7 @@ def test_a_check_that_broke_half_way_has_not_passed():
 
 def test_every_rule_is_documented_and_causes_form_no_cycle():
     for rule in catalog().values():
-        assert all(getattr(rule, each.name) for each in fields(rule) if each.name != "explains"), rule.code
+        assert all(getattr(rule, each.name) for each in fields(rule) if each.type is str), rule.code
         assert set(rule.explains) <= catalog().keys(), rule.code
     order = TopologicalSorter({code: rule.explains for code, rule in catalog().items()}).static_order()
     assert set(order) == catalog().keys()

@@ -18,8 +18,6 @@ from tests.helpers import (
     digits,
     fit,
     loaders,
-    loads_state_for_tests,
-    make_trainer,
     record_of,
     status,
 )
@@ -39,10 +37,6 @@ class Planted(Observer):
 
 def short_fit(*callbacks, **options):
     return fit(Classifier(), loaders(), *callbacks, **{"limit_train_batches": 6, **options})
-
-
-def reports():
-    return sorted(Path().rglob("report*.json"))
 
 
 def test_the_report_goes_to_the_loggers_folder_and_findings_to_tensorboard():
@@ -65,31 +59,6 @@ def test_a_hosted_logger_gets_numbers_alone_and_the_users_csv_gets_nothing():
     short_fit(Hacks(), Planted(), logger=[Hosted(), CSVLogger("logs")])
     assert received["hacks/findings/plateau"] == 1 and all(isinstance(each, int | float) for each in received.values())
     assert "hacks" not in Path("logs/lightning_logs/version_0/metrics.csv").read_text()
-
-
-@pytest.mark.parametrize("dirpath", [None, "same"])
-def test_one_run_never_overwrites_anothers_report(dirpath):
-    callback = Planted(dirpath)
-    for callback.subject in ("first", "second"):
-        short_fit(callback)
-    assert {load_report(path).findings[0].subject for path in reports()} == {"first", "second"}
-
-
-def test_a_resumed_run_keeps_its_folder_and_its_findings():
-    short_fit(Planted()).save_checkpoint("a.ckpt")
-    short_fit(Planted(subject="later"), ckpt_path="a.ckpt", max_epochs=2)
-    (path,) = Path().rglob("report.json")
-    assert [each.subject for each in load_report(path).findings] == ["net.1.weight", "later"]
-
-
-@pytest.mark.parametrize("same_trainer", [True, pytest.param(False, marks=loads_state_for_tests)])
-def test_testing_an_early_checkpoint_adds_to_the_fits_report(same_trainer):
-    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
-    trainer = short_fit(Planted(), saver, enable_checkpointing=True)
-    tester = trainer if same_trainer else make_trainer(Planted())
-    tester.test(Classifier(), loaders()[1], ckpt_path="step=1.ckpt", verbose=False)
-    (path,) = reports()
-    assert alarms(load_report(path)) == {"plateau"}
 
 
 def test_two_dirpaths_are_refused():

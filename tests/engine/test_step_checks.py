@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from lightning_hacks import FindingError, Hacks, Record, Rule, check, load_report
 from lightning_hacks.cli import main
 from lightning_hacks.render.html import page
-from tests.helpers import Classifier, alarms, fit, loaders, status
+from tests.helpers import Classifier, alarms, digits, fit, loaders, status
 from tests.programs import Manual, Program, finding, mlp, pixels, watch
 
 SMALL = Rule(
@@ -61,7 +61,10 @@ def test_a_check_is_shown_the_real_step(kind):
 
 
 def test_its_finding_is_in_the_terminal_the_file_and_the_page_like_ours(capsys):
-    report = short_fit(Hacks("out", checks=[small_batch]))
+    x, y = digits()
+    data = loaders(x, y * (y == 1), batch_size=8)  # uneven classes, for a finding that this one explains
+    fit(Classifier(), data, hacks := Hacks("out", checks=[small_batch]), limit_train_batches=5)
+    report = hacks.report
     found = finding(report, "small-batch")
     assert (found.step, found.message, found.fix, found.evidence) == (0, "Only 8.", "Raise it.", {"size": 8})
     assert "warning  small-batch  step 0" in capsys.readouterr().out

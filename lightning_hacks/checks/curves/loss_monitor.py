@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from lightning_hacks.engine.run import Run
 from lightning_hacks.watch import shards
 
 STUDIED = 64  # the last batch that is recorded to learn the task, unless the loss lingers near chance
+RECHECKED = (values.NEGATIVE_LOSS, schedule.SCHEDULE)  # said once, and mended by a change to the code
 DUE = 256  # the batch by which each of `losses` must have been logged
 DENSE = 1024  # batches in which every window goes to the loggers; after them, one window in every `SPARSE` batches
 SPARSE = 512
@@ -43,6 +45,7 @@ class LossMonitor(Observer):
     """
 
     rules = RULES
+    follows = tuple(rule for rule in RULES if rule not in RECHECKED)
 
     def __init__(
         self,
@@ -81,6 +84,8 @@ class LossMonitor(Observer):
     def begin(self, run: Run) -> None:
         trainer = run.trainer
         self._kind = LossKind.ADVERSARIAL if len(trainer.optimizers) > 1 else LossKind.OTHER  # until a step is studied
+        for loss, rule in product(self._curves.losses.values(), RECHECKED):
+            loss.notes.pop(rule.code, None)
         self._shown_at, self._plan = 0, plan.describe(trainer)
         self._trace = first_failure.FailureTrace(None if shards.is_sharded(run.module) else run.module)
         with run.attempt(schedule.SCHEDULE):
@@ -121,7 +126,7 @@ class LossMonitor(Observer):
             new[name] = average_ranks([each[name] for each in windows if name in each])[1:]
         run.report(values.with_origin(each, origins, run.fired("input-non-finite")) for each in self._curves.push(new))
         if run.alone:
-            run.report(self._curves.ending())
+            run.report(self._curves.ending(validates=run.trainer.enable_validation))
         elif run.probing:
             run.report(self._curves.checks())
         self._show(run, new)
@@ -142,22 +147,34 @@ class LossMonitor(Observer):
                 self._curves.validate(name, self.mode or metric_names.direction(name) or "min")
             same = [value for key, value in found if key == name]
             run.report(self._curves.push({}, points([run.step], [sum(same) / len(same)])))
+        self._draw_monitored(run, metrics, name)
 
     def finish(self, run: Run) -> None:
         if self._curves.losses:
-            run.report(self._curves.ending())
+            run.report(self._curves.ending(validates=run.trainer.enable_validation))
         else:
             run.report(rule.skipped("training_step neither returns a loss nor logs one") for rule in self.rules)
         if 0 < run.batches < DUE:
             self._require_losses(run)
 
     def describe(self, run: Run) -> None:
+        if run.trainer.state.fn != "fit":  # a test may have loaded the curves of another checkpoint
+            return
         if charts := self._curves.charts():
             run.record.sections["curves"] = charts
         val, best = self._curves.val, run.record.best
         is_kept = any(getattr(each, "restore_best", None) is not None for each in run.trainer.callbacks)
         if val and val.best and not (best and is_kept):  # EarlyStopping's best is the one whose weights are kept
             run.record.best = val.best
+
+    def _draw_monitored(self, run: Run, metrics: dict[str, Any], judged: str | None) -> None:
+        """What early stopping or checkpointing goes by. A training metric is an epoch old here, and is left out."""
+        wanted = [getattr(each, "monitor", None) for each in run.trainer.callbacks]
+        names = [name for name in wanted if isinstance(name, str) and not metric_names.is_training(name)]
+        by_rank = run.gather({name: float(metrics[name]) for name in names if name in metrics and name != judged})
+        for name in dict.fromkeys(name for each in by_rank for name in each):
+            same = [each[name] for each in by_rank if name in each]
+            self._curves.draw(name, run.step, sum(same) / len(same))
 
     def _require_losses(self, run: Run) -> None:
         for name in self.losses:

@@ -148,9 +148,9 @@ class LayerMonitor(Observer):
     def _report_history(self, run: Run, tracker: OptimizerTracker, *, is_final: bool) -> None:
         trainer, logs = run.trainer, [each.log for each in self._trackers.values()]
         scheduled = any(each.scheduler.optimizer is tracker.optimizer for each in trainer.lr_scheduler_configs)
-        progress = Progress(
-            run.step, trainer.current_epoch, run.planned_steps, run.step > run.batches, scheduled, is_final
-        )
+        was_faulty = any(each.carried and each.code == UPDATE_RATIO.code for each in run.record.findings)
+        is_resumed = run.step > run.batches and not was_faulty
+        progress = Progress(run.step, trainer.current_epoch, run.planned_steps, is_resumed, scheduled, is_final)
         explain = partial(self._usage.explain, run.module)
         run.report(self._judge.history(tracker.log, logs, progress, self._usage.tracked, explain))
 

@@ -44,7 +44,7 @@ class BadStepGuard(Observer):
         dirpath: The folder for the report and the batches.
     """
 
-    rules = (BAD_STEP,)
+    rules = follows = (BAD_STEP,)
 
     def __init__(
         self,
@@ -202,8 +202,8 @@ class BadStepGuard(Observer):
         """The ranks that met the fault save their batches. Returns the sentence that says where."""
         rank, said = run.trainer.global_rank, None
         if rank in skip.evidence["ranks"]:
-            path = files.join(run.folder, "bad-steps", f"step-{run.step}-rank-{rank}.pt")
             try:
+                path = files.unused(files.join(run.folder, "bad-steps", f"step-{run.step}-rank-{rank}.pt"))
                 batches = arrays.host_copy(list(self._batches))
                 content = io.BytesIO()
                 torch.save({"step": run.step, "batch_idx": run.batch_idx, "batches": batches}, content)
