@@ -151,3 +151,21 @@ def test_a_recording_that_has_gone_stale_judges_nothing():
     module = train(Warming(apply(lambda x: x), *mlp(16, 32, 2)), [hacks := Hacks()], splits(data)[:1])
     assert module.net(data.tensors[0][y]).argmax(1).float().mean() > 0.9
     assert [each.severity for each in hacks.report.findings if each.code == "class-imbalance"] == ["info"]
+
+
+class Stats:
+    count = 0
+
+
+def test_assignments_through_a_module_or_a_plain_class(tmp_path, monkeypatch):
+    (tmp_path / "tally.py").write_text("count = 0\ndef doubled(): return 2 * count")
+    monkeypatch.syspath_prepend(tmp_path)
+    import tally
+
+    def step():
+        tally.count += 1
+        Stats.count += 1
+        return tally.doubled(), Stats.count, torch.ops.aten.neg(torch.ones(())).item()
+
+    assert copies.Copier().copy(step)() == (2, 1, -1)
+    assert (tally.count, Stats.count) == (0, 0)

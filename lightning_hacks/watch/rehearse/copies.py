@@ -29,7 +29,7 @@ ARRAYS = 2**25  # bytes of NumPy arrays that are copied; further ones are shared
 SMALL_TENSOR = 2**16  # bytes up to which a buffer is copied, since a write through `.numpy()` passes any guard
 _WRITTEN_IN_C = 1 << 8  # the flag of a type that cannot be changed
 _ATOMS = {bool, int, float, complex, str, bytes, range, slice, object, type(None), type(...), torch.Size}
-_SHARED = (type, ModuleType, Enum, np.generic, np.dtype, logging.Logger, threading.Thread, *weakref.ProxyTypes)
+_SHARED = (type, Enum, np.generic, np.dtype, logging.Logger, threading.Thread, *weakref.ProxyTypes)
 _TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "tensorboardX", "tqdm"}
 
 
@@ -86,6 +86,8 @@ class Copier:
         package = type(value).__module__
         if isinstance(value, _SHARED):
             return value
+        if isinstance(value, ModuleType):
+            return self._scopes.module(value)
         if isinstance(value, Tensor):
             return self.tensor(value)
         if isinstance(value, np.ndarray):

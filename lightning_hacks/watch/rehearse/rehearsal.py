@@ -138,7 +138,7 @@ class Rehearsal:
     ) -> Recording:
         """Run a step on a copy of `batch`, up to its loss or until `enough` holds of the recording.
 
-        `to_return` is for a step that logs only a part of its loss. Where the module lacks that step, `training_step` runs.
+        `to_return` is for a step that logs only a part of its loss. `training_step` stands in for a missing step.
         """
         method = getattr(self.module, STEPS[step] if _overrides(self.module, STEPS[step]) else STEPS["train"])
         batch = map_tensors(batch, lambda _, tensor: tensor.clone())

@@ -6,9 +6,10 @@ import sysconfig
 from abc import ABCMeta
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from dataclasses import is_dataclass
+from functools import cache, partial
 from itertools import pairwise
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -34,15 +35,15 @@ class Scopes:
         if not (is_own or value.__closure__):
             return value
 
-        def look_up(each: Any) -> Any:
-            """A copied class derives from the real one, so `super` must start after that."""
-            if isinstance(each, type):
-                return self.subclass(each) if not uses_super and _holds_state(each) else each
-            return self._copy(each)
+        scope = self._scope(value.__globals__, uses_super) if is_own else value.__globals__
+        for name in _classes_assigned_to(value) if is_own and not uses_super else ():
+            scope[name] = self.subclass(value.__globals__[name])
+        return self._rebuilt(value, scope, partial(self._look_up, uses_super), object)
 
-        key = id(value.__globals__), uses_super
-        scope = self._globals.setdefault(key, _Globals(value.__globals__, look_up)) if is_own else value.__globals__
-        return self._rebuilt(value, scope, look_up, object)
+    def module(self, value: ModuleType) -> Any:
+        """The user's own, such as a `utils`, is read and assigned to through the copy of its globals."""
+        is_own = "__file__" in vars(value) and _is_users(value.__name__)
+        return _Module(value, self._scope(vars(value), False)) if is_own else value
 
     def with_models_copied(self, value: FunctionType) -> FunctionType:
         """For a function that the user has handed us, whose other effects are meant."""
@@ -71,6 +72,15 @@ class Scopes:
                 ):
                     setattr(made, name, each)
         return self._classes[kind]
+
+    def _scope(self, real: dict[str, Any], uses_super: bool) -> "_Globals":
+        return self._globals.setdefault((id(real), uses_super), _Globals(real, partial(self._look_up, uses_super)))
+
+    def _look_up(self, uses_super: bool, value: Any) -> Any:
+        """A copied class derives from the real one, so `super` must start after that."""
+        if isinstance(value, type):
+            return self.subclass(value) if not uses_super and _holds_state(value) else value
+        return self._copy(value)
 
     def _member(self, member: Any) -> Any:
         if type(member) is property:
@@ -104,6 +114,29 @@ class _Globals(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         with compat.without_torch_function(), compat.without_dispatch_modes():  # this is no part of the step
             return self.setdefault(name, self._look_up(self._real[name]))
+
+
+class _Module:
+    def __init__(self, real: ModuleType, scope: _Globals) -> None:
+        vars(self).update(_real=real, _scope=scope)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._scope[name] if name in self._scope or name in vars(self._real) else getattr(self._real, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._scope[name] = value
+
+
+def _classes_assigned_to(function: FunctionType) -> list[str]:
+    """The global names of those whose attributes it assigns to, as in `Stats.count += 1`."""
+    scope, stored = function.__globals__, _stored_attributes(function.__code__)
+    classes = [name for name in function.__code__.co_names if stored and isinstance(scope.get(name), type)]
+    return [name for name in classes if not (stored.isdisjoint(vars(scope[name])) or is_dataclass(scope[name]))]
+
+
+@cache
+def _stored_attributes(code: CodeType) -> frozenset[str]:
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
 
 
 def _quiet() -> type:
