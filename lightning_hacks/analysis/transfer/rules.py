@@ -86,7 +86,7 @@ def _is_worse(before: Score, now: Score, sign: int, tail: float) -> bool:
 def frozen_drift(before: Snapshot, now: Snapshot, layer_of: Callable[[str], str]) -> list[Verdict]:
     """A weight that moves with no optimizer behind it is moved on purpose, as a momentum teacher's is."""
     if not (frozen := before.frozen & now.frozen):
-        return [FROZEN_DRIFT.skipped("no layer is frozen")]
+        return [FROZEN_DRIFT.not_applicable("no layer is frozen")]
     still = frozen.difference(_moved(before, now, frozen, 0))
     weights, statistics = (
         list(dict.fromkeys(map(layer_of, _moved(before, now, names, MOVED))))

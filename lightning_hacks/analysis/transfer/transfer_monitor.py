@@ -17,7 +17,7 @@ from lightning_hacks.analysis.scoring.sources import Source, as_loader, check_da
 from lightning_hacks.analysis.transfer import drift
 from lightning_hacks.analysis.transfer import rules as transfer
 from lightning_hacks.analysis.transfer.rules import FORGETTING, FROZEN_DRIFT
-from lightning_hacks.core.findings import Skip
+from lightning_hacks.core.findings import NotApplicable, Skip
 from lightning_hacks.core.intervals import Level, spend
 from lightning_hacks.engine.run import Run
 from lightning_hacks.watch import compat
@@ -121,7 +121,7 @@ class TransferMonitor(Evaluating):
     def _prepare_old_task(self, run: Run) -> None:
         old_task = offered(run, "old_task") if self.old_task is None else self.old_task
         if old_task is None:
-            raise Skip("no old_task was given")
+            raise NotApplicable("no old_task was given")
         source = Source.of(as_loader(old_task, run.trainer.train_dataloader), self.sample_size, run.gather)
         sources, evaluator = {"old_task": source}, self.evaluator
         evaluator.calibrate(run.module, [source])

@@ -14,11 +14,11 @@ from lightning_hacks.checks.data.rules.leaks import SPLIT_LEAK, judge_leak
 from lightning_hacks.checks.data.rules.noise import LABEL_NOISE, LabelRelation
 from lightning_hacks.checks.data.rules.preprocessing import PREPROCESSING_MISMATCH, judge_mismatch
 from lightning_hacks.checks.data.rules.repeats import REPEATED_BATCH, LoaderInfo, judge_repeats
-from lightning_hacks.checks.data.rules.rows import NO_LABEL, Layout
+from lightning_hacks.checks.data.rules.rows import Layout
 from lightning_hacks.checks.data.rules.shortcuts import LABEL_SHORTCUT, judge_shortcut
 from lightning_hacks.checks.data.sampling import SHARES, Sample, find_layout
 from lightning_hacks.checks.inputs.first_layers import add_layer_inputs
-from lightning_hacks.core.findings import Skip
+from lightning_hacks.core.findings import NotApplicable, Skip
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.run import Run
 from lightning_hacks.watch.nests import tensors
@@ -56,7 +56,7 @@ class DataAudit(Observer):
 
     def begin(self, run: Run) -> None:
         self.reset()
-        self._epoch, self._loader = run.trainer.current_epoch, _describe(run.trainer.train_dataloader)
+        self._epoch, self._loader = run.trainer.current_epoch, _describe(run.trainer)
 
     def is_resting(self, run: Run) -> bool:
         return self._epoch is None
@@ -142,7 +142,8 @@ class DataAudit(Observer):
         if run.batches >= MIN_STEPS:
             self._judge_model(run)
         if self._layout and self._val.collecting:
-            run.report(rule.skipped("no validation ran") for rule in (SPLIT_LEAK, PREPROCESSING_MISMATCH))
+            skip = (Skip if run.trainer.enable_validation else NotApplicable)("no validation ran")
+            run.report(map(skip.of, (SPLIT_LEAK, PREPROCESSING_MISMATCH)))
         self.reset()
 
     def _start(self, run: Run) -> Layout:
@@ -153,12 +154,12 @@ class DataAudit(Observer):
         self._epoch, self._train.sample = run.trainer.current_epoch, Sample(layout)
         self._order.is_open = layout.single_label and not run.trainer.overfit_batches
         if not (task and task.classes and task.sources):
-            run.report(CLASS_IMBALANCE.skipped("the batch has no class labels"))
+            run.report(layout.without_labels("the loss uses no class labels of the batch").of(CLASS_IMBALANCE))
         if not layout.single_label:
-            run.report(LABEL_ORDER.skipped(NO_LABEL))
+            run.report(layout.without_labels().of(LABEL_ORDER))
         if run.trainer.overfit_batches:
             reason = "overfit_batches repeats batches on purpose"
-            run.report(rule.skipped(reason) for rule in (LABEL_ORDER, REPEATED_BATCH, SPLIT_LEAK))
+            run.report(rule.not_applicable(reason) for rule in (LABEL_ORDER, REPEATED_BATCH, SPLIT_LEAK))
         return layout
 
     def _take_training(self, run: Run, layout: Layout, batch: dict[str, Tensor], step: Recording | None = None) -> None:
@@ -207,9 +208,11 @@ class DataAudit(Observer):
             run.report(self._relation.judge_model(self._predictions.by_split(), run.fired))
 
 
-def _describe(loader: Any) -> LoaderInfo:
+def _describe(trainer: Any) -> LoaderInfo:
+    loader = trainer.train_dataloader
     dataset = getattr(loader, "dataset", loader)
     indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset | dict)
     sampler = getattr(loader, "batch_sampler", None)
     size = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
-    return LoaderInfo(size, getattr(loader, "num_workers", 0), len(dataset) if indexed else None, sampler is not None)
+    workers, length = getattr(loader, "num_workers", 0), len(dataset) if indexed else None
+    return LoaderInfo(size, workers, length, sampler is not None, trainer.num_training_batches)

@@ -53,6 +53,8 @@ def find_layout(recording: Recording, task: Task | None, batch_size: int | None)
         if task.classes and not task.whole and recording.loss is not None:
             others = (recording.loss.origin.sources - recording.inputs - targets) & batch.keys()
             layout.weighted = any(batch[name].is_floating_point() for name in others)
+    if task is None:
+        layout.unread_targets = recording.loss is None or bool(recording.loss.origin.sources - recording.inputs)
     layout.recall_matters = bool(task and (layout.single_label or task.whole))
     return layout
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_hacks.checks.ranks.rules import RANK_DRIFT, RANK_DUPLICATE, judge_drift, judge_duplicates
-from lightning_hacks.core.findings import Skip
+from lightning_hacks.core.findings import NotApplicable
 from lightning_hacks.engine import distributed
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.run import Run
@@ -38,8 +38,7 @@ class RankCheck(Observer):
 
     def begin(self, run: Run) -> None:
         self._digests, self._collecting = [], distributed.is_active()
-        if not self._collecting:
-            raise Skip("there is one process")
+        _require_ranks()
 
     def before_batch(self, run: Run) -> None:
         if self._collecting and run.probing and run.batch is None:
@@ -58,6 +57,10 @@ class RankCheck(Observer):
     def close_window(self, run: Run) -> None:
         if distributed.is_active() and not run.alone and (run.probing or not run.batches % DRIFT_EVERY):
             self._compare(run, batches_too=run.batches >= 2 ** (BATCHES - 1))
+
+    def after_eval(self, run: Run) -> None:
+        if run.trainer.state.fn != "fit":
+            _require_ranks()
 
     def finish(self, run: Run) -> None:
         if distributed.is_active() and run.batches:
@@ -78,14 +81,19 @@ class RankCheck(Observer):
             run.report(judge_duplicates({rank: digests[rank] for rank in distinct}))
 
 
+def _require_ranks() -> None:
+    if not distributed.is_active():
+        raise NotApplicable("there is one process")
+
+
 @torch.no_grad()
 def _sketch(trainer: Any) -> dict[str, np.ndarray]:
     """For each replicated parameter, its root mean square and a few of its values. One host read."""
     wrapper, module = trainer.model, trainer.lightning_module
     if not isinstance(wrapper := compat.uncompiled(wrapper), DistributedDataParallel):
-        raise Skip("the ranks hold shards of the model, not replicas")
+        raise NotApplicable("the ranks hold shards of the model, not replicas")
     if compat.uses_local_sgd(trainer.strategy):
-        raise Skip("local SGD lets replicas differ between averagings")
+        raise NotApplicable("local SGD lets replicas differ between averagings")
     parts = {}
     for name, weight in module.named_parameters():
         if _is_replicated(weight) and name not in wrapper.parameters_to_ignore:

@@ -63,7 +63,7 @@ def _gaps(table: np.ndarray) -> np.ndarray:
 def judge_duplicates(digests: Mapping[int, Sequence[str]]) -> Verdict:
     """Compare, by rank, the digests of batches that were drawn at the same steps."""
     if len(digests) < 2:
-        return RANK_DUPLICATE.skipped("these ranks split one model, and share their batches by design")
+        return RANK_DUPLICATE.not_applicable("these ranks split one model, and share their batches by design")
     twins = [(one, other) for one, other in combinations(digests, 2) if digests[one] == digests[other]]
     if not twins:
         return RANK_DUPLICATE.passed()

@@ -13,6 +13,7 @@ from lightning_hacks.checks.wiring.rules.sequences import LABEL_SHIFT, counted_p
 from lightning_hacks.checks.wiring.rules.structure import DEGENERATE_NORM, degenerate_norms
 from lightning_hacks.core.findings import Verdict
 from lightning_hacks.engine.step_checks import Step, check
+from lightning_hacks.watch.task import find_task
 
 
 @check(DEGENERATE_NORM)
@@ -23,7 +24,8 @@ def norms_have_values(step: Step) -> list[Verdict]:
 
 @check(LABEL_SHIFT)
 def padding_is_ignored(step: Step) -> Verdict | None:
-    padding = sequences.counted_padding(step.recording, step.task)
+    task = sequences.sequence_task(step.recording, find_task(step.recording))
+    padding = sequences.counted_padding(step.recording, task)
     return counted_padding(*padding) if padding else None
 
 
@@ -40,7 +42,7 @@ def loss_does_not_broadcast(step: Step) -> Verdict:
 @check(INITIAL_LOSS)
 def loss_starts_near_chance(step: Step) -> Verdict:
     if step.number > 1:
-        return INITIAL_LOSS.skipped("the run did not start at its first step")
+        return INITIAL_LOSS.not_applicable("the run did not start at its first step")
     if step.has_found(LOGIT_MISMATCH) or step.has_found(LOSS_BROADCAST):
         return INITIAL_LOSS.skipped("the loss is given the wrong values")
     return initial_loss(loss_inputs.start(step.recording, step.task))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_hacks.checks.wiring.rules.loss_inputs import Broadcast, Mismatch, Start
-from lightning_hacks.core.findings import Skip
+from lightning_hacks.core.findings import NotApplicable, Skip
 from lightning_hacks.watch.calls import Call
 from lightning_hacks.watch.graph import RESHAPES, live, maker, tail
 from lightning_hacks.watch.recording import Comparison, Recording
@@ -112,9 +112,9 @@ def _looks_unmeant(call: Call) -> bool:
 def start(recording: Recording, task: Task) -> Start:
     """The plain loss is computed afresh, so that weights, sums and extra terms in the user's do not matter."""
     if not task.sources or task.loss in (None, "multi_margin_loss") or task.shape[:1] != task.target.shape[:1]:
-        raise Skip("the loss has no known level of chance")
+        raise NotApplicable("the loss has no known level of chance")
     if any(call.op in ("normalize", "cosine_similarity") for call in tail(recording)):
-        raise Skip("scaled cosine logits start far above chance by design")
+        raise NotApplicable("scaled cosine logits start far above chance by design")
     task = task.excerpt()
     if task.counted().sum() < FEWEST_TARGETS:
         raise Skip(f"the first batch has fewer than {FEWEST_TARGETS} targets")

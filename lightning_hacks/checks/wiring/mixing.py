@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_hacks.checks.wiring.rules import structure as rules
 from lightning_hacks.checks.wiring.rules.structure import Mixing
-from lightning_hacks.core.findings import Skip
+from lightning_hacks.core.findings import NotApplicable, Skip
 from lightning_hacks.engine.run import Run
 from lightning_hacks.watch.calls import Call
 from lightning_hacks.watch.graph import feeding_layers, is_routed, live, tail
@@ -122,7 +122,7 @@ def model_inputs(recording: Recording) -> dict[str, Tensor]:
 def mixing(recording: Recording, task: Task | None, batch_size: int | None) -> Mixed:
     """Where two axes could be the batch's, the samples mix only if they do along both."""
     if not all(has_running_statistics(each) for each in recording.tape.operations if each.name == "batch_norm"):
-        raise Skip("BatchNorm uses the batch's statistics in eval mode too")
+        raise NotApplicable("BatchNorm uses the batch's statistics in eval mode too")
     inputs = model_inputs(recording)
     sequences = {name: each for name, each in inputs.items() if each.ndim > 1 or each.is_floating_point()}
     inputs = sequences or inputs  # lengths stay as they are: packing may need them sorted
@@ -201,7 +201,7 @@ def _disturbed(recording: Recording, base: list[Tensor], other: list[Tensor], re
         if shares and not min(shares):
             continue
         if changed.squeeze().shape in ((count, count), (count * count,)):
-            raise Skip("the model gives a score for each pair of samples")
+            raise NotApplicable("the model gives a score for each pair of samples")
         in_rows = count in changed.shape[:2]
         share = min(shares) if in_rows else changed.float().mean().item()
         if (in_rows and not reordered) or (count >= PARTS and share > MOST):

@@ -8,17 +8,18 @@ from torch import Tensor
 
 from lightning_hacks.checks.wiring.mixing import Outputs, changes, model_inputs
 from lightning_hacks.checks.wiring.rules.sequences import Sight, causal_leak, label_shift
-from lightning_hacks.core.findings import Skip
+from lightning_hacks.core.findings import NotApplicable, Skip
 from lightning_hacks.engine.run import Run
 from lightning_hacks.watch.calls import Call
 from lightning_hacks.watch.probe import probe
 from lightning_hacks.watch.recording import Recording
-from lightning_hacks.watch.task import Task
+from lightning_hacks.watch.task import NO_TASK, Task
 
 AGREEMENT = 0.95  # of the targets equal the shifted input; a masked model's reach 0.1 and a denoiser's about 0.85
 FEWEST = 8  # compared targets, so that agreement is no accident
 SHORTEST = 4  # positions, to leave some on each side of a change
 SPOILED = 8  # taken off the padding token's score, which changes a loss that counts it even in half precision
+NO_SEQUENCE = "not a next-token model"
 
 
 class Alignment(NamedTuple):
@@ -54,9 +55,30 @@ def alignments(recording: Recording, task: Task) -> list[Alignment]:
     """For each input that the targets repeat, the best fit."""
     inputs = model_inputs(recording) if task.sources and task.kind != "binary" else {}
     found = [each for name, source in inputs.items() if (each := _aligned(name, source, task))]
-    if not found:
-        raise Skip("not a next-token model")
-    return found
+    if found:
+        return found
+    if any(_may_select_positions(name, source, task) for name, source in inputs.items()):
+        raise Skip("the predictions cannot be lined up with the positions of the input")
+    raise NotApplicable(NO_SEQUENCE)
+
+
+def sequence_task(recording: Recording, task: Task | None) -> Task:
+    """Without a task, a model that reads tokens may still be predicting the next."""
+    if task is None:
+        raise Skip(NO_TASK) if any(map(_is_tokens, model_inputs(recording).values())) else NotApplicable(NO_SEQUENCE)
+    return task
+
+
+def _is_tokens(source: Tensor) -> bool:
+    is_integer = not (source.is_floating_point() or source.is_complex()) and source.layout is torch.strided
+    return is_integer and source.ndim == 2 and max(source.shape) >= SHORTEST and source.numel() > 0
+
+
+def _may_select_positions(name: str, source: Tensor, task: Task) -> bool:
+    """The classes cover the input's tokens, and there is neither one target a sequence nor one a position."""
+    if task.kind != "multiclass" or not _is_tokens(source) or task.labels().numel() in source.shape:
+        return False
+    return not any(_candidates(name, source, task)) and int(source.max()) < (task.classes or 0)
 
 
 def _aligned(name: str, source: Tensor, task: Task) -> Alignment | None:
@@ -96,9 +118,7 @@ def _rows(values: Tensor, axis: int) -> Tensor:
 
 
 def check_positions(run: Run) -> None:
-    if (task := run.find_task()) is None:
-        raise Skip("not a next-token model")
-    seen = sight(run.recording(), task)
+    seen = sight(run.recording(), sequence_task(run.recording(), run.find_task()))
     run.report([causal_leak(seen), label_shift(seen)])
 
 

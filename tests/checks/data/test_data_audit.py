@@ -82,7 +82,6 @@ def test_the_dataset_is_read_no_more_than_in_a_bare_fit():
 def test_every_check_is_decided_on_a_plain_classifier():
     record = audit(*classify(*table()))
     statuses = {rule.code: status(record, rule.code) for rule in (*BatchInspector.rules, *DataAudit.rules)}
-    assert statuses.pop("class-imbalance") == "fired"  # the note of the baseline
     assert set(statuses.values()) == {"passed"}
 
 

@@ -1,11 +1,16 @@
 """Labels: their balance and order, shortcuts to them, and labels that belong to other inputs."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
+from lightning_hacks.checks.data.rules.labels import CLASS_IMBALANCE, ClassBalance
+from lightning_hacks.checks.data.rules.rows import Layout
 from tests.checks.data_programs import (
     Cases,
     Program,
@@ -312,8 +317,29 @@ def test_only_the_fault_is_named(case):
     check(case)
 
 
-def test_the_majority_baseline_is_always_noted():
-    x, y = table(500)
+def balance_of(labels):
+    balance = ClassBalance()
+    balance.counts.update(labels.tolist())
+    return next(balance.judge_sample(mock.Mock(coverage=1), Layout([]), is_ordered=False))
+
+
+@pytest.mark.parametrize(("classes", "labels"), [(2, 8), (2, 2048), (10, 32), (10, 2048), (100, 400), (1000, 2048)])
+def test_sampling_noise_is_no_imbalance(classes, labels):
+    draws = np.random.default_rng(0).integers(classes, size=(200, labels))
+    assert all(balance_of(each) == CLASS_IMBALANCE.passed() for each in draws if np.ptp(each))
+
+
+@pytest.mark.parametrize(
+    ("counts", "words"),
+    [([70, 10], "87.5%"), ([1400, 600], "70.0%"), ([300] + [100] * 9, "25.0%"), ([200] * 9 + [9], "9 has only 9")],
+)
+def test_uneven_classes_are_noted(counts, words):
+    assert words in balance_of(np.repeat(np.arange(len(counts)), counts)).message
+
+
+def test_the_majority_baseline_is_noted_for_uneven_classes():
+    x, _ = table(500)
+    y = (x[:, 0] > x[:, 0].quantile(0.75)).long()
     note = found(audit(*classify(x, y)), "class-imbalance")
     assert note.severity == "info"
     assert note.evidence["baseline"] == pytest.approx(y[:400].bincount().max().item() / 400)

@@ -69,6 +69,7 @@ _NEEDS = {
     DATA_MISMATCH.code: "it needs a train-dev set and a dev set",
     DEV_OVERFIT.code: NEEDS_TEST,
 }
+_NOT_ASKED = {reason for code, reason in _NEEDS.items() if code != VARIANCE.code}  # those need an optional set or level
 
 
 @dataclass
@@ -142,7 +143,9 @@ class Gaps:
                 yield rule.finding(self._remark(gap), gap=gap["value"], low=gap["low"], high=gap["high"])
             else:
                 yield rule.resolved()
-                yield rule.skipped(self.skipped[code]) if code in self.skipped else rule.passed()
+                reason = self.skipped.get(code)
+                skip = rule.not_applicable if reason in _NOT_ASKED else rule.skipped
+                yield skip(reason) if reason else rule.passed()
 
     def _remark(self, gap: dict[str, Any]) -> str:
         show, show_gap = self.scale.show, self.scale.show_gap

@@ -12,8 +12,8 @@ from lightning_hacks.core.symptoms import STALLED, UNSTABLE
 CLASS_IMBALANCE = Rule(
     code="class-imbalance",
     severity="warning",
-    detects="A model that nearly always predicts the most common class. That baseline's accuracy is always reported "
-    "as info.",
+    detects="A model that nearly always predicts the most common class. If the classes are uneven, that "
+    "baseline's accuracy is reported as info.",
     why="Accuracy looks high while the rare classes, usually the ones that matter, are missed.",
     fix="Weight the loss or sample the classes evenly, and watch recall or balanced accuracy.",
     caveat="It uses the default decision threshold, so it can fire on a model that ranks well.",
@@ -30,6 +30,8 @@ LABEL_ORDER = Rule(
 )
 
 LOPSIDED = (0.85, 0.7)  # for two classes and for more: the majority's share that passes for a good accuracy
+COMMON, RARE = 1.2, 0.5  # of an even share, beyond which a class is uneven; MNIST spans 0.9 to 1.12, and 60:40 is 1.2
+UNEVEN_DOUBT = 0.001  # the chance that sampling alone takes any class that is within those limits so far beyond one
 LOW_RECALL = 0.25  # the model then removes at most a quarter of the errors of always guessing
 RECALL_DOUBT = 0.035  # the chance of so few hits from a model that finds half of the rare samples
 FEW_CHANGES = 0.2  # of the changes of label that a shuffle gives; from 10 expected, chance gives this under 1 in 1,000
@@ -42,7 +44,7 @@ COUNTING = 0.6  # share of labels that differ from the last; `i % classes` gives
 
 
 class ClassBalance:
-    """Notes what guessing would score. Where that looks like a good accuracy, it checks the trained model's recall."""
+    """Notes what guessing would score on uneven classes. If that looks good, it checks the trained model's recall."""
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()
@@ -57,9 +59,14 @@ class ClassBalance:
             raise Skip("the first batches do not show all the classes")
         label, share = self._majority()
         self.needs_model = layout.recall_matters and share >= LOPSIDED[len(self.counts) > 2]
+        has_common, has_rare = self._unevenness()
+        if not (has_common or has_rare or self.needs_model):
+            yield CLASS_IMBALANCE.passed()
+            return
+        total, (rarest, fewest) = self.counts.total(), self.counts.most_common()[-1]
         yield CLASS_IMBALANCE.finding(
-            f"Always guessing class {label} would score {share:.1%} on the {self.counts.total():,} training labels "
-            "seen.",
+            f"Always guessing class {label} would score {share:.1%} on the {total:,} training labels seen."
+            + f" Class {rarest} has only {fewest:,} of them." * (has_rare and not has_common),
             severity="info",
             fix="Read accuracy against that.",
             majority=label,
@@ -79,6 +86,16 @@ class ClassBalance:
     def _majority(self) -> tuple[int, float]:
         [(label, count)] = self.counts.most_common(1)
         return label, count / self.counts.total()
+
+    def _unevenness(self) -> tuple[bool, bool]:
+        """Whether some class is surely too common, and whether some is surely too rare."""
+        from scipy.special import bdtr, bdtrc
+
+        counts, total, classes = self.counts.values(), self.counts.total(), len(self.counts)
+        if classes == 1:
+            return True, False
+        above, below = bdtrc(max(counts) - 1, total, COMMON / classes), bdtr(min(counts), total, RARE / classes)
+        return bool(above * classes < UNEVEN_DOUBT), bool(below * classes < UNEVEN_DOUBT)
 
     def _recall(self, predictions: Predictions) -> Verdict | None:
         """The warning or its end, or None where too few rare samples were seen to tell."""
@@ -108,7 +125,7 @@ def judge_order(labels: np.ndarray, batch_size: int, whole: bool) -> Verdict:
     shares = np.unique(labels, return_counts=True)[1] / max(len(labels), 1)
     expected = (len(labels) - 1) * (1 - (shares**2).sum())
     if expected < EXPECTED_CHANGES or len(labels) < ORDER_BATCHES * batch_size:
-        return LABEL_ORDER.skipped("an epoch has too few batches, or too few labels of a second class")
+        return LABEL_ORDER.skipped("too few batches of one epoch were seen, or too few labels of a second class")
     moves = np.diff(labels)
     moves = moves[moves != 0]
     one_way = max((moves > 0).mean(), (moves < 0).mean()) >= ONE_WAY

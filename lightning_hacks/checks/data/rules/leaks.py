@@ -42,7 +42,7 @@ def judge_leak(train: Rows, val: Rows) -> Verdict:
     if [(each.name, each.values.ndim) for each in train.parts] != [(each.name, each.values.ndim) for each in val.parts]:
         return SPLIT_LEAK.skipped("training and validation batches have different layouts")
     if len({*train.batch_keys.values(), *val.batch_keys.values()}) == 1:
-        return SPLIT_LEAK.skipped("one batch serves both splits, as a graph with masks does")
+        return SPLIT_LEAK.not_applicable("one batch serves both splits, as a graph with masks does")
     if len(train.distinct) < SMALL_SPACE[train.main.is_float] * len(train):
         return SPLIT_LEAK.passed()
     copies = _copies(train, val)

@@ -5,9 +5,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from lightning_hacks.checks.data.rules.rows import NO_LABEL, SAMPLES, SEVERAL, Layout, Part, Predictions, Rows
+from lightning_hacks.checks.data.rules.rows import SAMPLES, SEVERAL, Layout, Part, Predictions, Rows
 from lightning_hacks.checks.data.rules.tables import COLUMNS, some_columns, spaced, squared_distances, standardised
-from lightning_hacks.core.findings import Rule, Skip, Verdict
+from lightning_hacks.core.findings import NotApplicable, Rule, Skip, Verdict
 from lightning_hacks.core.symptoms import STALLED
 
 LABEL_NOISE = Rule(
@@ -45,15 +45,16 @@ class LabelRelation:
 
     def judge_sample(self, rows: Rows, layout: Layout) -> Verdict:
         if rows.labels is None:
-            raise Skip(NO_LABEL)
+            raise layout.without_labels()
         if layout.weighted:
-            raise Skip("the loss weighs the labels by other data, so they may be actions taken at random")
+            raise NotApplicable("the loss weighs the labels by other data, so they may be actions taken at random")
+        if not rows.main.is_float and rows.table.shape[1] <= ID_COLUMNS:
+            raise NotApplicable("the inputs are only ids")
         labels = rows.labels[rows.distinct]
         commonest = np.unique(labels, return_counts=True)[1].max()
         too_few = len(labels) < MIN_ROWS or len(labels) - commonest < MIN_RARE
-        only_ids = not rows.main.is_float and rows.table.shape[1] <= ID_COLUMNS
-        if too_few or only_ids or (rows.classes is not None and commonest < MIN_CLASS):
-            raise Skip("too few distinct samples of each class, or inputs that are only ids")
+        if too_few or (rows.classes is not None and commonest < MIN_CLASS):
+            raise Skip("too few distinct samples of each class")
         if _correlated(some_columns(rows.table)[rows.distinct], labels):
             return LABEL_NOISE.passed()
         self.undecided = rows

@@ -39,6 +39,9 @@ def judge_mismatch(
     if train_rows and val_rows and (swapped := _swapped_channels(train_rows, val_rows)):
         yield swapped
         return
+    if train and not any(each.is_float for each in train.values()):
+        yield PREPROCESSING_MISMATCH.not_applicable("the inputs are indices")
+        return
     yield PREPROCESSING_MISMATCH.skipped("too few float inputs enter the model in both training and validation")
     for layer in train.keys() & val.keys():
         one, other = train[layer], val[layer]

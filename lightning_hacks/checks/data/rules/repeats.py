@@ -47,11 +47,15 @@ class LoaderInfo:
     """Of the dataset. None for a stream."""
     collated: bool = False
     """Whether the loader puts samples together itself, if need be with a batch sampler that states no size."""
+    batches: float = np.inf
+    """In an epoch."""
 
 
 def judge_repeats(rows: Rows, loader: LoaderInfo) -> Verdict:
     if len(rows.batch_keys) < MIN_BATCHES:
-        return REPEATED_BATCH.skipped("an epoch has under four batches")
+        if loader.batches < MIN_BATCHES:
+            return REPEATED_BATCH.not_applicable("an epoch has under four batches")
+        return REPEATED_BATCH.skipped("fewer than four batches of one epoch were seen")
     if rows.blank.all():
         return REPEATED_BATCH.skipped("the inputs are blank")
     if loader.collated and loader.batch_size is None:

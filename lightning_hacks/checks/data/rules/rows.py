@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_hacks.checks.data.rules.tables import some_columns, spaced
 from lightning_hacks.checks.inputs.rules.values import is_image
+from lightning_hacks.core.findings import NotApplicable, Skip
 
 NO_LABEL = "the batch has no single label for each sample"
 
@@ -39,6 +40,12 @@ class Layout:
     """Whether the samples lie along the inputs' second axis."""
     weighted: bool = False
     """Whether other data of the batch enters the loss beside the labels, as rewards do beside actions."""
+    unread_targets: bool = False
+    """Whether the loss may use labels in a way that could not be followed."""
+
+    def without_labels(self, reason: str = NO_LABEL) -> Skip:
+        """Why a rule that needs labels has none."""
+        return Skip("the step's labels could not be told") if self.unread_targets else NotApplicable(reason)
 
 
 class Predictions(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_hacks.checks.data.rules.rows import NO_LABEL, SAMPLES, Layout, Part, Rows
+from lightning_hacks.checks.data.rules.rows import SAMPLES, Layout, Part, Rows
 from lightning_hacks.checks.data.rules.tables import spaced
 from lightning_hacks.checks.inputs.rules.values import NARROW
 from lightning_hacks.core.findings import Finding, Rule, Skip, Verdict
@@ -42,7 +42,7 @@ CODE_TAIL, MARKER_TAIL = 0.02, 0.1  # of a class, left off each end of its range
 
 def judge_shortcut(rows: Rows, layout: Layout, reaches_model: Callable[[str, list[int]], bool]) -> Verdict:
     if rows.labels is None or not layout.single_label:
-        raise Skip(NO_LABEL)
+        raise layout.without_labels()
     if len(rows.distinct) < MIN_ROWS:
         raise Skip("too few distinct samples")
     chosen = spaced(rows.distinct, SAMPLES)

@@ -108,13 +108,13 @@ def is_image(shape: Sequence[int], may_be_grey: bool = False) -> bool:
 
 def judge_inputs(inputs: Collection[LayerInput]) -> Iterator[Verdict]:
     all_zero = not any(each.values.any() for each in inputs)  # featureless graphs get ones, never zeros
+    if not any(each.is_float for each in inputs):
+        for rule in (INPUT_RANGE, FEATURE_SCALE, INPUT_SATURATED):
+            yield rule.not_applicable("the inputs are indices")
     for given in inputs:
         if len(given.values) >= ENOUGH:
             yield _constant(given, all_zero) or INPUT_CONSTANT.passed()
         if not given.is_float:
-            yield from (
-                rule.skipped("the inputs are indices") for rule in (INPUT_RANGE, FEATURE_SCALE, INPUT_SATURATED)
-            )
             continue
         if len(given.values) >= ENOUGH:
             yield _clamped(given) or _blanked(given) or INPUT_SATURATED.passed()

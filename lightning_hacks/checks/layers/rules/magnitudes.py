@@ -96,6 +96,8 @@ class Update:
 def vanishing_gradient(step: Update) -> Verdict:
     reached = step.gradient > 0
     norms, layers = step.gradient[reached], np.array(step.layers)[reached]
+    if len(step.layers) < FEWEST_LAYERS:
+        return VANISHING_GRADIENT.not_applicable("fewer than three layers are trained")
     if len(norms) < FEWEST_LAYERS:
         return VANISHING_GRADIENT.skipped("fewer than three layers have a gradient")
     if step.count > SETTLED:

@@ -46,12 +46,13 @@ class Units(NamedTuple):
 
 def dead_units(seen: list[Units], step: int) -> Iterator[Verdict]:
     """Only the first bad layer is named, since it starves those after it."""
-    judged = [each for each in seen if each.samples >= FEWEST_SAMPLES and (each.width >= FEWEST_UNITS or each.output)]
-    yield (
-        DEAD_UNITS.passed()
-        if judged
-        else DEAD_UNITS.skipped("no trainable layer is followed by a ReLU, tanh or sigmoid")
-    )
+    wide = [each for each in seen if each.width >= FEWEST_UNITS or each.output]
+    if judged := [each for each in wide if each.samples >= FEWEST_SAMPLES]:
+        yield DEAD_UNITS.passed()
+    elif wide:
+        yield DEAD_UNITS.skipped(f"the watched steps held fewer than {FEWEST_SAMPLES} samples")
+    else:
+        yield DEAD_UNITS.not_applicable(f"no trainable layer feeds {FEWEST_UNITS} or more ReLU, tanh or sigmoid units")
     saturated = SATURATED if step else SATURATED_AT_START
     bad = [each for each in judged if (_is_dead(each) if each.op == "relu" else each.share >= saturated)]
     yield from (DEAD_UNITS.resolved(each.layer) for each in judged if each.share < RECOVERED)

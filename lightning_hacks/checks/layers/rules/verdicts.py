@@ -53,7 +53,7 @@ class Judge:
             *([training.stale_gradient(log.name, log.stale, log.cleared)] if log.stale or log.cleared else []),
             magnitudes.vanishing_gradient(update),
             magnitudes.exploding_gradient(update, log.history, signal, clipped),
-            UPDATE_RATIO.skipped("a step of LBFGS is a whole search")
+            UPDATE_RATIO.not_applicable("a step of LBFGS is a whole search")
             if log.is_search
             else magnitudes.large_updates(update, log.history),
         ]

@@ -59,7 +59,7 @@ def causal_leak(sight: Sight) -> Verdict:
     if predicted > sight.position:
         return CAUSAL_LEAK.passed()
     if not sight.ahead:
-        return CAUSAL_LEAK.skipped("the targets are not ahead of the inputs, or an encoder reads them too")
+        return CAUSAL_LEAK.not_applicable("the targets are not ahead of the inputs, or an encoder reads them too")
     message = (
         f"Changing {sight.source} from position {sight.position} on changed the prediction of position {predicted}. "
         f"Only predictions of position {sight.position + 1} and later may depend on it."
@@ -69,7 +69,7 @@ def causal_leak(sight: Sight) -> Verdict:
 
 def label_shift(sight: Sight) -> Verdict:
     if not sight.tokens:
-        return LABEL_SHIFT.skipped("not a next-token model")
+        return LABEL_SHIFT.not_applicable("not a next-token model")
     backwards = sight.lead == -1 and (sight.shift < 0 or sight.trimmed)  # otherwise a window of three may explain it
     if sight.lead == 2:
         outcome = "the labels are shifted twice, and the model learns to skip a token"
