@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from lightning_hacks.core import files
     from lightning_hacks.core.record import find_report, load_report
+    from lightning_hacks.core.report_files import write_page
     from lightning_hacks.render import html, terminal
 
     source = find_report(args.path)
@@ -19,6 +20,7 @@ def main(args: argparse.Namespace) -> int:
     output = args.output or posixpath.splitext(source)[0] + ".html"
     if not output.lower().endswith((".html", ".htm")):
         raise ValueError(f"--output takes the name of an .html file, not {output!r}.")
-    files.write(output, html.page(record))
-    terminal.show_report(record, output)
+    write = files.write if args.output else write_page
+    write(output, html.page(record))
+    terminal.show_report(record, output, full=True)
     return 0
