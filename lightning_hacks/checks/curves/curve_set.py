@@ -19,6 +19,8 @@ class CurveSet:
     def __init__(self) -> None:
         self.losses: dict[str, Training] = {}
         self.val: Validation | None = None
+        self.monitored: dict[str, Validation] = {}
+        """Further metrics, which are drawn and not judged."""
 
     def follow(self, context: Context) -> None:
         """Add a training loss, or update what is known of one. The first is compared with validation."""
@@ -30,6 +32,10 @@ class CurveSet:
         self.val = Validation(name=name, sign=1 if mode == "min" else -1)
         self._link()
         return self.val
+
+    def draw(self, name: str, step: int, value: float) -> None:
+        """Take the next value of a metric that another callback monitors."""
+        self.monitored.setdefault(name, Validation(name=name)).push(points([step], [value]))
 
     def push(self, losses: Mapping[str, np.ndarray], val: np.ndarray | None = None) -> list[Verdict]:
         """Take the next points of each curve. At one step, training comes before validation."""
@@ -46,10 +52,11 @@ class CurveSet:
             verdicts += self.losses[name].push(new)
         return verdicts
 
-    def ending(self) -> list[Verdict]:
+    def ending(self, *, validates: bool = False) -> list[Verdict]:
         """The verdicts on the points still pending, and the status of every check, if the run ends here."""
         verdicts = [each for loss in self.losses.values() or [Training()] for each in loss.ending()]
-        return verdicts + (self.val.ending() if self.val else [OVERFITTING.skipped("no validation metric")])
+        skip = OVERFITTING.skipped if validates else OVERFITTING.not_applicable
+        return verdicts + (self.val.ending() if self.val else [skip("no validation metric")])
 
     def checks(self) -> list[Verdict]:
         return [each for stream in (*self.losses.values(), self.val) if stream for each in stream.checks()]
@@ -61,6 +68,8 @@ class CurveSet:
         }
         if self.val:
             charts[self.val.name] = {"kind": "val", **self.val.chart(), "chance": None}
+        for name, metric in self.monitored.items():
+            charts.setdefault(name, {"kind": "monitored", **metric.chart(), "chance": None})
         if rates := next((loss.rates() for loss in self.losses.values()), None):
             charts.setdefault("lr", {"kind": "lr", **rates, "chance": None})
         return charts
@@ -68,7 +77,8 @@ class CurveSet:
     def state(self) -> dict[str, Any]:
         losses = {name: {"context": plain(vars(loss.context)), **loss.state()} for name, loss in self.losses.items()}
         val = self.val and {"name": self.val.name, "mode": "min" if self.val.sign > 0 else "max", **self.val.state()}
-        return {"losses": losses, "val": val}
+        monitored = {name: metric.state() for name, metric in self.monitored.items()}
+        return {"losses": losses, "val": val, "monitored": monitored}
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "CurveSet":
@@ -79,6 +89,8 @@ class CurveSet:
             curves.losses[name].load(stored)
         if stored := state["val"]:
             curves.validate(stored["name"], stored["mode"]).load(stored)
+        for name, stored in state.get("monitored", {}).items():
+            curves.monitored.setdefault(name, Validation(name=name)).load(stored)
         curves._link()
         return curves
 

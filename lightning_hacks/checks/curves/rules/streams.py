@@ -1,7 +1,7 @@
 """A training loss and a validation metric as streams of points, and when each rule judges them."""
 
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from lightning_hacks.checks.curves.rules import divergence, oscillation, overfitting, progress, schedule, spikes, values
 from lightning_hacks.checks.curves.rules.context import Context
 from lightning_hacks.checks.curves.rules.episodes import Episodes
+from lightning_hacks.checks.curves.rules.holes import Holes
 from lightning_hacks.checks.curves.rules.summary import FIRST, RATE, STEP, TAIL, VALUE, ZOOM, Curve
 from lightning_hacks.core.findings import Finding, Rule, Verdict
 from lightning_hacks.core.record import plain
@@ -47,6 +48,7 @@ class Stream:
     episodes: Episodes = field(default_factory=Episodes)
     notes: dict[str, Any] = field(default_factory=dict)
     """Primitives kept between blocks: the codes that are said once, the last finite value, the spikes, the best."""
+    holes: Holes = field(default_factory=Holes)
 
     def push(self, new: np.ndarray) -> list[Verdict]:
         """Take the next points. Those that are not finite are left out."""
@@ -70,14 +72,17 @@ class Stream:
 
     def chart(self) -> dict[str, Any]:
         curve = self.curve.settled()
-        return curve.chart() if curve.count else {"step": [], "value": [], "smooth": []}
+        chart: dict[str, Any] = curve.chart() if curve.count else {"step": [], "value": [], "smooth": []}
+        return chart | ({"non_finite": deepcopy(self.holes.spans)} if self.holes.spans else {})
 
     def state(self) -> dict[str, Any]:
-        return {"curve": self.curve.state(), "episodes": deepcopy(self.episodes.known), "notes": deepcopy(self.notes)}
+        said = {"episodes": deepcopy(self.episodes.known), "notes": deepcopy(self.notes), "holes": asdict(self.holes)}
+        return {"curve": self.curve.state(), **said}
 
     def load(self, state: dict[str, Any]) -> None:
         self.curve = Curve.restore(state["curve"])
         self.episodes, self.notes = Episodes(deepcopy(state["episodes"])), deepcopy(state["notes"])
+        self.holes = Holes(**deepcopy(state.get("holes", {"is_open": values.NON_FINITE.code in self.notes})))
 
     def checks(self) -> list[Verdict]:
         raise NotImplementedError
@@ -92,14 +97,6 @@ class Stream:
         self.notes[finding.code] = True
         return [finding]
 
-    def _first_non_finite(self, name: str, new: np.ndarray) -> list[Verdict]:
-        finite = np.isfinite(new[VALUE])
-        if finite.all():
-            return []
-        at = int(finite.argmin())
-        before = new[VALUE, at - 1] if at else self.notes.get("last")
-        return self._once(values.non_finite(name, new[:, at], before))
-
 
 @dataclass
 class Training(Stream):
@@ -109,7 +106,7 @@ class Training(Stream):
     val: Curve | None = None
 
     def checks(self) -> list[Verdict]:
-        return [rule.skipped(why) if (why := self._obstacle(rule)) else rule.passed() for rule in RULES[:-1]]
+        return [self._obstacle(rule) or rule.passed() for rule in RULES[:-1]]
 
     def latest(self) -> tuple[int, float, float] | None:
         """The last step, its loss, and the mean of the last eighth of the run or the last `TAIL` points."""
@@ -125,27 +122,30 @@ class Training(Stream):
         bins = bins[:, ~np.isnan(bins[RATE])]
         return {"step": bins[FIRST].astype(int).tolist(), "value": bins[RATE].tolist()} if bins.size else None
 
-    def _obstacle(self, rule: Rule) -> str | None:
+    def _obstacle(self, rule: Rule) -> Verdict | None:
         context, count = self.context, self.curve.count
         if rule is values.NON_FINITE and not count:
-            return "no training loss"
-        if count < (fewest := (_FEWEST_EPOCHS if context.per_epoch else _FEWEST_POINTS).get(rule, 0)):
-            return f"needs {fewest} finite points of the training loss, and has {count}"
+            return rule.skipped("no training loss")
         if rule is values.NEGATIVE_LOSS and not context.non_negative:
-            return "the loss is not of a kind known to stay above zero"
+            return rule.not_applicable("the loss is not of a kind known to stay above zero")
         if context.adversarial and rule in _NEED_A_FALL:
-            return "an adversarial loss is not expected to fall"
+            return rule.not_applicable("an adversarial loss is not expected to fall")
+        if count < (fewest := (_FEWEST_EPOCHS if context.per_epoch else _FEWEST_POINTS).get(rule, 0)):
+            return rule.skipped(f"needs {fewest} finite points of the training loss, and has {count}")
         if rule is progress.AT_CHANCE and not context.chance:
-            return "the chance level of this loss is not known; the option `chance` sets it"
+            return rule.skipped("the chance level of this loss is not known; the option `chance` sets it")
         if rule is schedule.SCHEDULE and np.isnan(self.curve.bins[RATE]).all():
-            return "the learning rate is not known"
+            return rule.skipped("the learning rate is not known")
         return None
 
     def push(self, new: np.ndarray) -> list[Verdict]:
-        verdicts = self._first_non_finite(self.context.name, new)
+        verdicts = self.holes.push(self.context.name, new, self.notes.get("last"))
         if self.context.non_negative and (below := (new[VALUE] < -values.ROUNDING) & (new[VALUE] > -np.inf)).any():
             verdicts += self._once(values.negative(self.context.name, new[:, below.argmax()]))
         return verdicts + super().push(new)
+
+    def ending(self) -> list[Verdict]:
+        return self.holes.recovery(self.context.name) + super().ending()
 
     def _judge(self, is_due: bool, has_ended: bool) -> list[Verdict]:
         curve, episodes = self.curve, self.episodes
@@ -214,7 +214,8 @@ class Validation(Stream):
 
     def push(self, new: np.ndarray) -> list[Verdict]:
         """Take no more points than `curve.missing`, so that `best` is never ahead of the points being judged."""
-        verdicts = self._first_non_finite(self.name, new) if self.sign > 0 else []
+        verdicts = self.holes.push(self.name, new, self.notes.get("last"), enough=1)
+        verdicts = verdicts if self.sign > 0 else []
         new = new[:, np.isfinite(new[VALUE])]
         new[VALUE] *= self.sign
         if new.shape[1]:
@@ -224,8 +225,8 @@ class Validation(Stream):
         return verdicts + super().push(new)
 
     def chart(self) -> dict[str, Any]:
-        chart = super().chart()
-        return {"step": chart["step"], "value": [self.sign * each for each in chart["value"]]}
+        chart = {key: each for key, each in super().chart().items() if key != "smooth"}
+        return chart | {"value": [self.sign * each for each in chart["value"]]}
 
     def checks(self) -> list[Verdict]:
         rule, count = overfitting.OVERFITTING, self.curve.count
