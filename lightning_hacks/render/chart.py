@@ -5,9 +5,10 @@ A series has a `style` (line, dashes or dots), a `tone`, `y`, and perhaps `x` an
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from decimal import Decimal
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,8 @@ CONSTANT = 1e-9  # a range below this share of its values is drawn as a constant
 ROUND = (1, 2, 5)  # the leading digits of ticks
 PERCENT = 100  # the length of an axis
 IN_FULL = (1000, 1e7)  # numbers in this range are about as short written out as with an exponent
+LABEL = 6  # characters of a tick's label that fit beside a plot on a phone, and between two ticks under it
+USUAL, DIGITS = 3, 17  # significant digits: those that are shown as a rule, and all of a float64
 # The light theme of the page, and the colours of TensorBoard's pictures.
 TONES = {"tone0": "#2563c9", "tone1": "#d9730d", "tone2": "#14907a", "faint": "#929ba6"}
 COLOURS = TONES | {"ink": "#1c2128", "muted": "#5d6773", "rule": "#e2e5ea", "error": "#c22f2f", "good": "#17753c"}
@@ -28,7 +31,24 @@ def number(value: Any) -> str:
         return "\N{EN DASH}"
     if IN_FULL[0] <= abs(value) < IN_FULL[1] or isinstance(value, int):
         return f"{value:,.0f}"
-    return f"{value + 0:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+    return _tidy(f"{value + 0:.{USUAL}g}")
+
+
+def precise(value: float, difference: float) -> str:
+    """With enough digits to show the first two of its `difference` from another value."""
+    if not (value and difference and math.isfinite(value) and math.isfinite(difference)):
+        return number(value)
+    power, last = (math.floor(math.log10(abs(each))) for each in (value, difference))
+    digits = min(power - last + 2, DIGITS)
+    if digits <= USUAL:
+        return number(value)
+    if 1 <= abs(value) < IN_FULL[1] or 0 <= power < digits:
+        return f"{value:,.{max(0, digits - power - 1)}f}"
+    return _tidy(f"{value:#.{digits}g}")
+
+
+def _tidy(written: str) -> str:
+    return written.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
 def series(style: str, tone: str, x: np.ndarray | None, y: np.ndarray, name: str = "") -> dict[str, Any]:
@@ -45,6 +65,13 @@ def series(style: str, tone: str, x: np.ndarray | None, y: np.ndarray, name: str
 def shade(count: int, total: int) -> float:
     """The opacity of a cell in a confusion matrix. The root keeps rare mistakes visible, and the cap keeps text so."""
     return 0.6 * math.sqrt(count / total) if count else 0.0
+
+
+class Ticks(NamedTuple):
+    marks: list[tuple[float, str]]
+    """Each tick's place and label."""
+    note: str
+    """What turns a label into its value, such as "+ 1,000,000", where the values are too long to be labels."""
 
 
 @dataclass
@@ -71,20 +98,51 @@ class Axis:
             values = np.log10(np.maximum(values, 1e-300)) if self.log else np.asarray(values, float)
             return ((values - self.low) / (self.high - self.low) * PERCENT).clip(-5, 105).round(2)
 
-    def ticks(self, about: int = 4) -> list[tuple[float, str]]:
-        """The places and labels of some round values."""
+    def ticks(self, about: int = 4) -> Ticks:
+        """Some round values, with labels that are exact and short."""
         if self.log:
             powers = range(math.floor(self.low), math.ceil(self.high) + 1, math.ceil((self.high - self.low) / 5))
             factors = {0: ROUND, 1: ROUND, 2: (1, 3)}.get(int(self.high - self.low), (1,))  # by whole decades
-            values = [factor * 10.0**power for power in powers for factor in factors]
-            labels = map(number, values)
+            values = [Decimal(factor).scaleb(power) for power in powers for factor in factors]
         else:
             rough = (self.high - self.low) / (about + 1)
-            power = math.floor(math.log10(rough))
-            gap = next(factor * 10.0**power for factor in (*ROUND, 10) if factor * 10.0**power >= rough)
-            values = [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
-            labels = map(number if len(set(map(number, values))) == len(values) else "{:.12g}".format, values)
-        return [(place, label) for place, label in zip(self.place(values).tolist(), labels) if 0 <= place <= PERCENT]
+            gaps = (Decimal(factor).scaleb(math.floor(math.log10(rough))) for factor in (*ROUND, 10, 20))
+            gap = next(each for each in gaps if float(each) >= rough)
+            values = [n * gap for n in range(math.ceil(self.low / float(gap)), math.floor(self.high / float(gap)) + 1)]
+        values = [value for value in values if 0 <= self.place(float(value)) <= PERCENT]
+        labels, note = ([_written(value, LABEL) for value in values], "") if self.log else _labels(values)
+        return Ticks([(float(self.place(float(value))), label) for value, label in zip(values, labels)], note)
+
+
+def _labels(values: Sequence[Decimal]) -> tuple[list[str], str]:
+    """The values themselves if they fit, or else in units of a power of ten, or else counted from a round number."""
+    unit = Decimal(10).scaleb((values[-1] - values[0] or values[0]).adjusted()) if values else Decimal(1)
+    for origin in (Decimal(0), *(value // unit * unit for value in values[:1]), *values[:1]):
+        rest = [value - origin for value in values]
+        for power in (0, max(map(abs, rest), default=origin).adjusted()):
+            for write in (_in_full, _brief):
+                labels = [write(value.scaleb(-power)) for value in rest]
+                if all(len(label) <= LABEL for label in labels):
+                    sign = "+" if origin > 0 else "\N{MINUS SIGN}"
+                    note = f"\N{MULTIPLICATION SIGN} 1e{power} " if power else ""
+                    return labels, (note + f"{sign} {_written(abs(origin), DIGITS)}" * bool(origin)).strip()
+    raise AssertionError("a few multiples of one round number are short")
+
+
+def _written(value: Decimal, room: int) -> str:
+    return _in_full(value) if len(_in_full(value)) <= room else _brief(value)
+
+
+def _in_full(value: Decimal) -> str:
+    return f"{value.normalize():,f}"
+
+
+def _brief(value: Decimal) -> str:
+    """Thousands and millions by their letters, and the rest with an exponent."""
+    letter = {1: "k", 2: "M"}.get(thousands := value.adjusted() // 3)
+    if not value:
+        return "0"
+    return _in_full(value.scaleb(-3 * thousands)) + letter if letter else f"{value.normalize():e}".replace("e+", "e")
 
 
 @dataclass

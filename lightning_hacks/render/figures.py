@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lightning_hacks.core.findings import Finding
 from lightning_hacks.core.intervals import LEVELS, Scale, label
-from lightning_hacks.core.metric_names import is_loss
+from lightning_hacks.core.metric_names import direction, is_loss
 from lightning_hacks.core.record import Record
 from lightning_hacks.render.chart import Axis, lay_out, number
+from lightning_hacks.render.evidence import Entry
 
 WIDE = 10  # a curve whose values differ by more than this factor gets a log axis
-CROWDED = 4  # percent of the width; flags nearer than this share one
+CROWDED = 8  # percent of the width; on a phone, the badges of flags nearer than this would overlap
 DOTTED = 40  # validations; the dots of more would run together on a narrow page
 
 
@@ -19,64 +22,95 @@ def percent(share: Any) -> str:
     return Scale().show(share) if isinstance(share, int | float) else number(None)
 
 
-def curves(record: Record, numbered: Sequence[tuple[int, Finding]]) -> list[dict[str, Any]]:
-    """A chart for each curve, on one range of steps. A lone loss shares its chart with its validation loss."""
-    known = {name: each for name, each in (record.sections.get("curves") or {}).items() if each.get("step")}
+def curves(record: Record, entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    """A chart for each curve, on one range of steps. A lone loss shares its chart with its validation loss.
+
+    A finding is marked on the curve that it is about. One with no other evidence is marked on the first.
+    """
+    drawn = (record.sections.get("curves") or {}).items()
+    known = {name: each for name, each in drawn if each.get("step") or each.get("non_finite")}
     trained = [name for name, each in known.items() if each.get("kind") == "train"]
     groups = defaultdict(list)
     for name, curve in known.items():
         joins = curve.get("kind") == "val" and len(trained) == 1 and is_loss(name)
         groups[trained[0] if joins else name].append(name)
     flags = defaultdict(list)
-    for place, finding in numbered:
+    for entry in entries:
+        finding = entry.finding
         home = next((key for key, names in groups.items() if finding.subject in names), None)
-        if groups and finding.step is not None and finding.severity != "info" and (home or not finding.caused_by):
-            flags[home or next(iter(groups))].append((place, finding))
+        is_unplaced = not (entry.links or finding.caused_by) and finding.severity != "info"
+        if groups and finding.step is not None and (home or is_unplaced):
+            flags[home or next(iter(groups))].append(entry)
     steps = [step for each in known.values() for step in each["step"]]
-    steps += [finding.step for found in flags.values() for _, finding in found]
-    best = record.best or {}
-    return [_chart({name: known[name] for name in names}, steps, flags[key], best) for key, names in groups.items()]
+    steps += [step for each in known.values() for span in each.get("non_finite") or () for step in span]
+    steps += [entry.finding.step for found in flags.values() for entry in found]
+    charts = [_chart({name: known[name] for name in names}, steps, record.best or {}) for names in groups.values()]
+    for index, (chart, key) in enumerate(zip(charts, groups)):
+        chart |= {"id": f"curve-{index}", "flags": _flags(flags[key], chart["layout"].x)}
+        for entry in flags[key]:
+            entry.links.append((chart["id"], "curve" if entry.finding.subject in known else "its step on the curve"))
+    return charts
 
 
-def _chart(
-    members: Mapping[str, Any], steps: list[Any], flags: list[tuple[int, Finding]], best: Mapping[str, Any]
-) -> dict[str, Any]:
+def _chart(members: Mapping[str, Any], steps: list[Any], best: Mapping[str, Any]) -> dict[str, Any]:
     lines: list[dict[str, Any]] = []
     for name, curve in members.items():
         tone = {"train": "tone0", "val": "tone1"}.get(curve.get("kind"), "tone2")
-        line = {"style": "line", "tone": tone, "name": name, "x": curve["step"], "y": curve["value"]}
+        line = {"style": "line", "tone": tone, "name": name, **_broken(curve, "value")}
         if any(value is not None for value in curve.get("smooth") or ()):
             lines.append(line | {"tone": "raw"})
-            line = line | {"name": "smoothed", "y": curve["smooth"]}
+            line = line | {"name": "smoothed", **_broken(curve, "smooth")}
         lines.append(line)
-        if curve.get("kind") == "val" and len(curve["step"]) <= DOTTED:
+        if curve.get("kind") in ("val", "monitored") and len(curve["step"]) <= DOTTED:
             lines.append(line | {"style": "dots", "name": ""})
-        if curve.get("chance") is not None:
+        if curve.get("chance") is not None and curve["step"]:
             ends = [curve["step"][0], curve["step"][-1]]
             lines.append({"style": "dashes", "tone": "faint", "name": "chance", "x": ends, "y": [curve["chance"]] * 2})
     values = [value for line in lines for value in line["y"] if value is not None]
     is_rate = all(curve.get("kind") == "lr" for curve in members.values())
-    log = bool(values) and min(values) > 0 and max(values) > WIDE * min(values) and not is_rate
+    is_score = all(curve.get("kind") != "train" and direction(name) == "max" for name, curve in members.items())
+    log = bool(values) and min(values) > 0 and max(values) > WIDE * min(values) and not (is_rate or is_score)
     chart = {"series": lines, "x_range": steps, "log": log, "title": " and ".join(members), "small": is_rate}
     if is_rate:
         chart |= {"title": "Learning rate", "y_range": [0, *values]}
     layout = lay_out(chart | {"margin": 0.01})
     if best.get("step") is not None and not is_rate:
         chart |= {"best": float(layout.x.place(best["step"])), "monitor": best.get("monitor")}
-    return chart | {"layout": layout, "flags": _flags(flags, layout.x), "empty": not values}
+    holes = [layout.x.place(span).tolist() for curve in members.values() for span in _holes(curve)]
+    return chart | {"layout": layout, "holes": holes, "empty": not values}
 
 
-def _flags(found: list[tuple[int, Finding]], axis: Axis) -> list[dict[str, Any]]:
+def _holes(curve: Mapping[str, Any]) -> list[list[int]]:
+    return [span for span in curve.get("non_finite") or () if None not in span]
+
+
+def _broken(curve: Mapping[str, Any], key: str) -> dict[str, list[Any]]:
+    """The points of a line, with a gap wherever the curve was not finite."""
+    x, y = list(curve["step"]), list(curve[key])
+    for first, _ in _holes(curve):
+        at = int(np.searchsorted(np.array(x, float), first, side="right"))
+        x.insert(at, first)
+        y.insert(at, None)
+    return {"x": x, "y": y}
+
+
+def _stretches(finding: Finding) -> list[tuple[int, int]]:
+    """The steps that a finding is about: each of its spikes, or from its onset until it ended or was last seen."""
+    if isinstance(spikes := finding.evidence.get("steps"), list) and all(isinstance(each, int) for each in spikes):
+        return [(step, step) for step in sorted({finding.step or 0, *spikes})]
+    onsets = [each for each in (finding.evidence.get("since"), finding.since) if isinstance(each, int)]
+    return [(min(onsets, default=0), max(finding.step or 0, finding.resolved_at or 0))]
+
+
+def _flags(entries: list[Entry], axis: Axis) -> list[dict[str, Any]]:
+    """Badges above the plot, and bands behind its lines, so that neither covers what it points at."""
     flags: list[dict[str, Any]] = []
-    for place, finding in sorted(found, key=lambda pair: pair[1].step or 0):
-        at = float(axis.place(finding.step))
-        if not flags or at - flags[-1]["at"] > CROWDED:
-            flags.append({"at": at, "until": at, "severity": finding.severity, "findings": []})
-        flag = flags[-1]
-        flag["findings"].append((place, finding))
-        flag["severity"] = "error" if finding.severity == "error" else flag["severity"]
-        if finding.resolved_at is not None:
-            flag["until"] = max(flag["until"], min(float(axis.place(finding.resolved_at)), 100))
+    for entry in sorted(entries, key=lambda entry: _stretches(entry.finding)[0]):
+        steps = _stretches(entry.finding)
+        bands = axis.place(steps).clip(0, 100).tolist()
+        if not flags or bands[0][0] - flags[-1]["at"] > CROWDED * len(flags[-1]["marks"]):
+            flags.append({"at": bands[0][0], "marks": []})
+        flags[-1]["marks"].append({"entry": entry, "steps": steps[0], "bands": bands})
     return flags
 
 

@@ -1,16 +1,25 @@
 """A record as one self-contained page. It has no scripts, and its policy forbids the browser to fetch anything."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from html import escape
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
+from rich.cells import cell_len
 
+from lightning_hacks.core import coverage
 from lightning_hacks.core.findings import Finding
 from lightning_hacks.core.record import Record
-from lightning_hacks.render import figures, terminal
+from lightning_hacks.render import evidence, figures, headline, terminal
 from lightning_hacks.render.chart import COLOURS, Axis, Stroke, lay_out, number, shade
+from lightning_hacks.render.evidence import Entry
+from lightning_hacks.render.names import ClassNames
+
+# Widths in Latin letters, on a phone: of a class's label on three lines, of a column of counts, and of all columns.
+LABEL, NARROWEST, ACROSS = 24, 3, 36
 
 
 def page(record: Record) -> str:
@@ -33,19 +42,36 @@ def inline(record: Record) -> str:
 def _content(record: Record) -> dict[str, Any]:
     verdict = (record.gaps or {}).get("verdict") or []
     causes = sorted(record.causes(), key=lambda pair: _urgency(pair[0], verdict))
-    problems = [(cause, effects) for cause, effects in causes if cause.severity != "info"]
-    numbered = [(place, each) for place, (cause, effects) in enumerate(problems, 1) for each in (cause, *effects)]
+    problems = []
+    for place, (cause, effects) in enumerate((pair for pair in causes if pair[0].severity != "info"), 1):
+        head, *rest = (Entry(each, str(place), f"finding-{place}") for each in (cause, *effects))
+        problems.append(replace(head, effects=rest))
+    remarks = [each for cause, effects in causes if cause.severity == "info" for each in (cause, *effects)]
+    notes = [Entry(each, "i", f"note-{place}") for place, each in enumerate(remarks, 1)]
+    entries = [*(each for entry in problems for each in (entry, *entry.effects)), *notes]
+    still_open = sorted(filter(None, map(_open, problems)), key=lambda finding: _urgency(finding, verdict))
+    missed = coverage.missed(record)
     return {
         "record": record,
+        "run": record.run,
         "sections": record.sections,
         "rules": record.rules(),
         "problems": problems,
-        "open": [cause for cause, _ in problems if cause.resolved_at is None],
-        "notes": [each for cause, effects in causes if cause.severity == "info" for each in (cause, *effects)],
-        "numbered": [(place, each) for place, each in numbered if each.severity != "info"],
-        "curves": figures.curves(record, numbered),
+        "open": still_open,
+        "notes": notes,
+        "headline": headline.headline(record, still_open),
+        "missed": missed,
+        "inapplicable": [each for each in record.checks if each.status == "skipped" and each not in missed],
+        "marks": evidence.link(record, entries),
+        "curves": figures.curves(record, entries),
         "waterfall": figures.waterfall(record.gaps or {}),
     }
+
+
+def _open(problem: Entry) -> Finding | None:
+    """The cause or, if that has ended, a symptom that has outlasted it."""
+    findings = (each.finding for each in (problem, *problem.effects))
+    return next((each for each in findings if each.resolved_at is None and each.severity != "info"), None)
 
 
 def _urgency(finding: Finding, verdict: list[str]) -> tuple[bool, bool, int]:
@@ -54,9 +80,11 @@ def _urgency(finding: Finding, verdict: list[str]) -> tuple[bool, bool, int]:
     return finding.resolved_at is not None, finding.severity != "error", gap
 
 
-def _about(layer: str, numbered: list[tuple[int, Finding]]) -> list[tuple[int, Finding]]:
-    """The findings on this layer or one inside it, one for each number."""
-    return list({place: each for place, each in numbered if f"{each.subject}.".startswith(f"{layer}.")}.items())
+def _class_names(view: Mapping[str, Any]) -> ClassNames:
+    """A confusion matrix has its classes numbered, unless their names fit side by side on a phone."""
+    is_wide = sum(max(cell_len(str(name)), NARROWEST) + 1 for name in view.get("names") or ()) > ACROSS
+    is_wide = is_wide and any(cell_len(str(name)) > NARROWEST for name in view["names"])
+    return ClassNames.of(view, lambda label: cell_len(label) <= LABEL, numbered=is_wide)
 
 
 @cache
@@ -70,7 +98,8 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": number, "percent": figures.percent, "path": _path}
-    environment.globals |= {"lay_out": lay_out, "Axis": Axis, "about": _about, "shade": shade, "COLOURS": COLOURS}
+    environment.filters |= {"standing": headline.standing, "moment": headline.moment, "class_names": _class_names}
+    environment.globals |= {"lay_out": lay_out, "Axis": Axis, "shade": shade, "COLOURS": COLOURS}
     return environment
 
 

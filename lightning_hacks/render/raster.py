@@ -2,7 +2,8 @@
 
 import io
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,18 @@ from PIL import Image, ImageDraw, ImageFont
 
 from lightning_hacks.render.chart import COLOURS, TONES, lay_out, shade
 from lightning_hacks.render.media import content
+from lightning_hacks.render.names import ClassNames
 
 INK, MUTED, GRID, RIGHT, WRONG = (COLOURS[name] for name in ("ink", "muted", "rule", "good", "error"))
 FONT = Path(__file__).parent / "fonts/DejaVuSans-subset.ttf"  # Pillow's own font has only ASCII
 # Pixels. TensorBoard fits a picture to a card 350 wide, so everything is drawn at twice the size that it has there.
 WIDTH, TYPE, LINE, PAD, GAP, CELL, LABEL = 700, 20, 28, 14, 6, 104, 140
 ACROSS = 5  # cells
+SHRINK = 1.4  # text that is up to this much too wide is set smaller, and only then cut
+AXIS = 90  # beside a plot, for the labels of its ticks
+LEGEND = 196  # of one name in a legend
+NAME = int(SHRINK * CELL) - LINE  # of a class in a cell, where a wrong one has a cross before it
+NO_GLYPH = "\uffff"  # no font has this, so it is drawn as the box that stands for a missing letter
 Box = tuple[float, float, float, float]
 
 
@@ -25,10 +32,44 @@ def _font() -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(FONT, TYPE, layout_engine=ImageFont.Layout.BASIC)
 
 
+@lru_cache(4096)
+def _has_glyph(letter: str) -> bool:
+    return letter.isascii() or (
+        letter.isprintable() and bytes(_font().getmask(letter)) != bytes(_font().getmask(NO_GLYPH))
+    )
+
+
+def can_draw(words: str) -> bool:
+    return all(map(_has_glyph, words))
+
+
+def undrawn(views: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """For each view with class names that the font lacks, a table that spells them out."""
+    tables = []
+    for view in views:
+        classes = [(f"#{index}", name) for index, name in view.get("classes") or ()]
+        if not all(can_draw(name) for _, name in classes):
+            about = {"kind": "table", "name": f"{view['name']}_classes", "note": f"The classes in {view['title']!r}."}
+            rows = [[{"text": name} for _, name in classes]]
+            tables.append(about | {"columns": [number for number, _ in classes], "rows": rows})
+    return tables
+
+
+def _names(view: Mapping[str, Any], room: int, *, numbered: bool = False) -> ClassNames:
+    return ClassNames.of(view, lambda label: can_draw(label) and _font().getlength(label) <= room, numbered=numbered)
+
+
+def _key(view: Mapping[str, Any], names: ClassNames) -> list[str]:
+    """Paragraphs for under a picture: its note, and the names that did not fit in it."""
+    key = [f"{number} {name}" for number, name in names.key() if can_draw(name)]
+    rest = ["The names of the numbered classes are in the Text tab."] if len(key) < len(names.key()) else []
+    return [view["note"], *key, *rest]
+
+
 @lru_cache(1024)
 def _lettering(words: str, room: int) -> Image.Image:
     """One line, cut to fit. Setting type is the slowest part of a picture, and most words recur in later ones."""
-    words = " ".join(words[:room].encode(errors="replace").decode().split())
+    words = "".join(each if _has_glyph(each) else ascii(each)[1:-1] for each in " ".join(words[:room].split()))
     while (width := _font().getlength(words)) > room and len(words) > 1:
         words = words[: min(len(words) - 2, int(len(words) * room / width))] + "…"
     mask = Image.new("L", (int(width) + 1, LINE))
@@ -36,11 +77,19 @@ def _lettering(words: str, room: int) -> Image.Image:
     return mask
 
 
-class _Canvas:
-    """Room for a view, with its note underneath."""
+def _wrapped(note: str, room: int) -> list[str]:
+    """Lines of as many letters as usually fit, or fewer if those of this note are wide."""
+    letters = int(room / (0.54 * TYPE))
+    while any(_font().getlength(line) > room for line in textwrap.wrap(note, letters)):
+        letters -= 4
+    return textwrap.wrap(note, letters)
 
-    def __init__(self, height: int, note: str, width: int = WIDTH) -> None:
-        lines = textwrap.wrap(note, int((width - 2 * PAD) / (0.54 * TYPE)))
+
+class _Canvas:
+    """Room for a view, with its notes underneath."""
+
+    def __init__(self, height: int, notes: Sequence[str], width: int = WIDTH) -> None:
+        lines = [line for note in notes for line in _wrapped(note, width - 2 * PAD)]
         self.image = Image.new("RGB", (width, height + LINE * len(lines) + PAD), "white")
         self.draw = ImageDraw.Draw(self.image, "RGBA")
         for index, line in enumerate(lines):
@@ -48,19 +97,26 @@ class _Canvas:
 
     def write(self, words: str, x: float, y: float, colour: str = INK, *, align: float = 0, room: int = WIDTH) -> None:
         """`align` is 0 for text that starts at `x`, 0.5 for centred and 1 for text that ends there."""
-        mask = _lettering(words, room)
+        mask = _lettering(words, int(SHRINK * room))
+        if (zoom := room / mask.width) < 1:
+            mask, y = mask.resize((room, round(LINE * zoom)), Image.Resampling.LANCZOS), y + LINE * (1 - zoom) / 2
         self.image.paste(colour, (int(x - align * mask.width), int(y)), mask)
 
     def plot(self, chart: Mapping[str, Any], box: Box, *, axes: bool = False) -> None:
         left, top, width, height = box
         layout = lay_out(chart)
         self.draw.rectangle((left, top, left + width, top + height), outline=GRID, width=2)
-        for place, label in layout.y.ticks() if axes else ():
+        up, along = layout.y.ticks(), layout.x.ticks(int(width // (1.2 * AXIS)))
+        for place, label in up.marks if axes else ():
             y = top + height * (1 - place / 100)
             self.draw.line((left, y, left + width, y), GRID, 2)
             self.write(label, left - GAP, y - LINE / 2, MUTED, align=1)
-        for place, label in layout.x.ticks(3) if axes else ():
+        for place, label in along.marks if axes else ():
             self.write(label, left + width * place / 100, top + height + 2, MUTED, align=0.5)
+        if axes:
+            self.write(up.note and f"axis {up.note}", left, top - LINE, MUTED)
+            words = chart.get("x", "") + (along.note and f" (axis {along.note})")
+            self.write(words, left + width / 2, top + height + LINE, MUTED, align=0.5, room=int(width + AXIS))
         for stroke in layout.strokes:
             for piece in stroke.pieces:
                 points = piece.clip(0, 100) / 100 * (width, height) + (left, top)
@@ -80,7 +136,10 @@ def _sheet(view: Mapping[str, Any]) -> _Canvas:
     rows, legend = view["rows"], view.get("legend") or []
     heights = [_height(row["cells"][0]) + GAP for row in rows]
     starts = range(0, max(len(row["cells"]) for row in rows), ACROSS)
-    canvas = _Canvas(PAD + (sum(heights) + 2 * PAD) * len(starts) - PAD + LINE * -(-len(legend) // 3), view["note"])
+    names = _names(view, LEGEND if legend else NAME)
+    if any(_text(cell, names) != names.text(cell) for row in rows for cell in row["cells"]):
+        names = replace(names, labels={index: f"#{index}" for index in names.full})
+    canvas = _Canvas((sum(heights) + 2 * PAD) * len(starts) + LINE * -(-len(legend) // 3), _key(view, names))
     top = PAD
     for start in starts:
         if start:
@@ -90,14 +149,23 @@ def _sheet(view: Mapping[str, Any]) -> _Canvas:
                 middle = top + (height - GAP - LINE) / 2
                 canvas.write(row["label"], LABEL - GAP, middle, MUTED, align=1, room=LABEL - GAP)
             for index, cell in enumerate(cells):
-                _cell(canvas, cell, LABEL + GAP + index * (CELL + GAP), top, height - GAP)
+                _cell(
+                    canvas, cell | {"text": _text(cell, names)}, LABEL + GAP + index * (CELL + GAP), top, height - GAP
+                )
             top += height
         top += 2 * PAD
     for index, entry in enumerate(legend):
         x, y = PAD + index % 3 * 226, top - PAD + index // 3 * LINE
         canvas.draw.rectangle((x, y + 6, x + 16, y + 22), entry["colour"])
-        canvas.write(entry["name"], x + 24, y, room=196)
+        canvas.write(names.text(entry) or entry["name"], x + 24, y, room=LEGEND)
     return canvas
+
+
+def _text(cell: Mapping[str, Any], names: ClassNames) -> str:
+    """Several classes in one cell go by their numbers, if their names would be cut off."""
+    words = names.text(cell)
+    is_crowded = len(cell.get("classes") or ()) > 1 and _font().getlength(words) > NAME
+    return "#" + ",".join(map(str, cell["classes"])) if is_crowded else words
 
 
 def _height(cell: Mapping[str, Any]) -> int:
@@ -123,19 +191,21 @@ def _cell(canvas: _Canvas, cell: Mapping[str, Any], left: int, top: int, height:
 
 
 def _confusion(view: Mapping[str, Any]) -> _Canvas:
-    names, counts = view["names"], view["counts"]
-    headings = [_lettering(name, LABEL) for name in names]
-    margin = PAD + GAP + max(heading.width for heading in headings)
-    widest = _lettering(str(max(map(max, counts))), WIDTH).width
-    side = max(min(CELL, (WIDTH - margin - PAD) // len(names)), widest + GAP)
-    if margin - PAD - GAP > side:
-        headings = [heading.transpose(Image.Transpose.ROTATE_90) for heading in headings]
-    top = PAD + GAP + max(heading.height for heading in headings)
-    canvas = _Canvas(top + side * len(names) + PAD, view["note"], max(WIDTH, margin + side * len(names) + PAD))
-    for row, (name, heading) in enumerate(zip(names, headings)):
-        canvas.write(name, margin - GAP, top + (row + 0.5) * side - LINE / 2, align=1, room=LABEL)
-        corner = margin + row * side + (side - heading.width) // 2, top - GAP - heading.height
-        canvas.image.paste(INK, corner, heading)
+    """Columns are headed by their classes' numbers, unless the names fit above them upright."""
+    counts, room = view["counts"], 2 * LEGEND - LABEL
+    names, other = _names(view, room), view["names"][len(view.get("classes") or counts) :]
+    headings = [*names.labels.values(), *other]
+    if max(map(_width, headings)) + GAP > min(CELL, (WIDTH - LABEL) // len(counts)):
+        names = _names(view, room, numbered=True)
+        headings = [*names.numbers(), *other]
+    labels = [*names.labels.values(), *other]
+    margin, top = PAD + GAP + max(map(_width, labels)), PAD + GAP + LINE
+    widest = max(map(_width, [str(max(map(max, counts))), *headings]))
+    side = max(min(CELL, (WIDTH - margin - PAD) // len(counts)), widest + GAP)
+    canvas = _Canvas(top + side * len(counts) + PAD, _key(view, names), max(WIDTH, margin + side * len(counts) + PAD))
+    for row, (label, heading) in enumerate(zip(labels, headings)):
+        canvas.write(label, margin - GAP, top + (row + 0.5) * side - LINE / 2, align=1)
+        canvas.write(heading, margin + (row + 0.5) * side, PAD, align=0.5)
         for column, count in enumerate(counts[row]):
             x, y = margin + column * side, top + row * side
             opacity = f"{int(255 * shade(count, sum(counts[row]))):02x}"
@@ -145,14 +215,17 @@ def _confusion(view: Mapping[str, Any]) -> _Canvas:
     return canvas
 
 
+def _width(words: str) -> int:
+    return _lettering(words, WIDTH).width
+
+
 def _charts(view: Mapping[str, Any]) -> _Canvas:
     charts = view["charts"]
-    across, height = (1, 400) if len(charts) <= 2 else (2, 320)
+    across, height = (1, 420) if len(charts) <= 2 else (2, 340)
     width = (WIDTH - PAD) // across
-    canvas = _Canvas(-(-len(charts) // across) * height + PAD, view["note"])
+    canvas = _Canvas(-(-len(charts) // across) * height + PAD, [view["note"]])
     for index, chart in enumerate(charts):
-        left, top = index % across * width + 76, index // across * height + PAD
+        left, top = index % across * width + AXIS, index // across * height + PAD
         canvas.write(chart["title"], left, top)
-        canvas.plot(chart, (left, top + LINE + GAP, width - 84, height - 3.6 * LINE), axes=True)
-        canvas.write(chart.get("x", ""), left + (width - 84) / 2, top + height - 1.5 * LINE, MUTED, align=0.5)
+        canvas.plot(chart, (left, top + 2 * LINE, width - AXIS - 2 * PAD, height - 4.5 * LINE), axes=True)
     return canvas

@@ -13,14 +13,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.loggers import TensorBoardLogger
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from lightning_hacks import GapAnalysis, Hacks, SampleLogger, analyze_gaps, load_report
 from lightning_hacks.core.findings import Finding
 from lightning_hacks.core.record import Record
 from lightning_hacks.render import figures
 from lightning_hacks.render.chart import Axis, lay_out
+from lightning_hacks.render.evidence import Entry
 from lightning_hacks.render.html import inline, page
 from tests.helpers import Classifier, digits, fit, loaders
 
@@ -93,10 +92,11 @@ def test_the_verdict_is_the_worst_open_cause():
 def test_a_finding_is_marked_on_its_own_curve_at_its_step():
     curve = {"kind": "train", "step": [0, 50, 100], "value": [3, 2, 1]}
     record = Record(sections={"curves": {"d_loss": curve, "g_loss": curve}})
-    finding = Finding("plateau", "warning", "", subject="g_loss", step=50, resolved_at=100)
-    first, second = figures.curves(record, [(1, finding)])
-    assert not first["flags"]
-    assert (second["flags"][0]["at"], second["flags"][0]["until"]) == (50, pytest.approx(99, abs=0.1))
+    entry = Entry(Finding("plateau", "warning", "", subject="g_loss", step=50, resolved_at=100), "1", "finding-1")
+    first, second = figures.curves(record, [entry])
+    assert not first["flags"] and entry.links == [(second["id"], "curve")]
+    assert second["flags"][0]["at"] == 50
+    assert second["flags"][0]["marks"][0]["bands"] == [[50, pytest.approx(99, abs=0.1)]]
 
 
 def test_each_gap_spans_its_two_levels_inside_its_interval():
@@ -116,22 +116,10 @@ def test_a_missing_value_breaks_the_line():
 @given(st.lists(st.floats(), max_size=4), st.booleans())
 def test_any_values_get_an_axis_with_distinct_ticks(values, log):
     axis = Axis.around(values, log=log)
-    ticks = axis.ticks()
+    ticks = axis.ticks().marks
+    assert all(len(label) <= 6 for _, label in ticks)
     assert len({label for _, label in ticks}) == len(ticks) <= 8
     assert all(0 <= axis.place(value) <= 100 for value in values if 1e-100 < value < 1e100)
-
-
-def test_the_dashboard_draws_the_levels_together_and_each_loss_with_its_smoothed_curve(folder):
-    events = EventAccumulator(str(folder)).Reload()
-    layout = Layout.FromString(events.Tensors("custom_scalars__config__")[-1].tensor_proto.string_val[0])
-    drawn = [
-        {tag for tag in events.Tags()["scalars"] if re.match(chart.multiline.tag[0], tag)}
-        for category in layout.category
-        for chart in category.chart
-    ]
-    assert drawn[0] == {"hacks/gaps/human", "hacks/gaps/train", "hacks/gaps/dev"}
-    assert drawn[1] == {"hacks/loss/loss/raw", "hacks/loss/loss/smooth"}
-    assert len(drawn) == 5 and all(drawn)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")

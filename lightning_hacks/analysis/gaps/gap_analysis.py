@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torchmetrics import Metric
 
+from lightning_hacks.analysis.class_names import class_names
 from lightning_hacks.analysis.gaps.rules import gaps, mismatch, notes, slices
 from lightning_hacks.analysis.gaps.rules.human import HumanLevel, check_baselines
 from lightning_hacks.analysis.scoring.evaluating import Budget, Evaluating
@@ -116,7 +117,7 @@ class GapAnalysis(Evaluating):
         scores = self.evaluator.scores(run, self._prepare(run), detail=True)
         details = self._details(run, scores) | {"weights": run.gather(fingerprint(run.module))[0], "final": True}
         run.report(self._judge(run, _levels(scores), details).verdicts())
-        run.report(mismatch.DEV_TEST_MISMATCH.skipped(gaps.NEEDS_TEST))
+        run.report(mismatch.DEV_TEST_MISMATCH.not_applicable(gaps.NEEDS_TEST))
 
     def after_eval(self, run: Run) -> None:
         super().after_eval(run)
@@ -166,7 +167,9 @@ class GapAnalysis(Evaluating):
         batches = trainer.fit_loop.epoch_loop.batch_progress.total.ready
         lost_slices = bool(evaluator.slices) and "dev" in scores and not scores["dev"].slices
         found += notes.on_fit(batches, trainer.num_training_batches, count, lost_slices=lost_slices)
-        return slices.breakdown(scores) | {"data_notes": run.gather(found)[0]}
+        classes = scores["dev"].class_count if "dev" in scores else 0
+        names = class_names(trainer, classes) if classes else None
+        return slices.breakdown(scores, names or ()) | {"data_notes": run.gather(found)[0]}
 
     def _judge(self, run: Run, levels: dict[str, Level], details: dict[str, Any], tail: float = gaps.TAIL) -> gaps.Gaps:
         """Without a metric the human level is an error rate, which says nothing of a loss."""

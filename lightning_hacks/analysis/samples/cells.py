@@ -8,7 +8,7 @@ import numpy as np
 from lightning_hacks.analysis.samples.forms import Hints, Kind
 from lightning_hacks.analysis.samples.samples import IGNORED, Sample, SamplePool
 from lightning_hacks.render import media
-from lightning_hacks.render.chart import number, series
+from lightning_hacks.render.chart import number, precise, series
 
 Cell = dict[str, Any]
 LETTERS = 400  # of one text
@@ -94,6 +94,9 @@ class Cells:
             cell["right"] = not sample.error
         return cell | ({} if sample.confidence is None else {"detail": f"{sample.confidence:.0%}"})
 
+    def error(self, sample: Sample) -> Cell:
+        return self.targets.cell(_difference(sample))
+
     def saliency(self, sample: Sample) -> Cell:
         assert sample.saliency is not None
         if self.inputs.kind == "image":
@@ -103,7 +106,16 @@ class Cells:
     def legend(self) -> dict[str, Any]:
         """The colours of the classes in the masks that were drawn so far."""
         shown = sorted(index for index in self._painted if index > 0)[: 2 * len(media.PALETTE)]
-        return {"legend": [{"name": self.name(index), "colour": media.class_colour(index)} for index in shown]}
+        return {"legend": [{"name": self.name(at), "colour": media.class_colour(at), "classes": [at]} for at in shown]}
+
+    def named(self, view: dict[str, Any]) -> dict[str, Any]:
+        """A sheet with its legend, and the number and name of each class that it mentions."""
+        if view["kind"] != "sheet":
+            return view
+        view = view | self.legend()
+        cells = [*view["legend"], *(cell for row in view["rows"] for cell in row["cells"])]
+        shown = sorted({index for cell in cells for index in cell.get("classes", ()) if index != IGNORED})
+        return view | {"classes": [[index, self.name(index)] for index in shown]}
 
     def _output(self, sample: Sample, values: np.ndarray) -> Cell:
         if self.job == "segmentation":
@@ -114,7 +126,11 @@ class Cells:
             return text(" ".join(self.name(each) for each in values[:LETTERS].tolist() if each != IGNORED))
         if self.job == "classification":
             labels = values if len(values) == 1 else np.flatnonzero(values)[: VALUES + 1]
-            return text(_listed([self.name(each) for each in labels.tolist()]) or "none")
+            cell = text(_listed([self.name(each) for each in labels.tolist()]) or "none")
+            return cell | ({"classes": labels.tolist()} if self._hints.class_names and len(labels) <= VALUES else {})
+        if self.job == "regression":
+            pairs = zip(values[: VALUES + 1].tolist(), _difference(sample).tolist())
+            return text(_listed([precise(value, difference) for value, difference in pairs]))
         return self.targets.cell(values)
 
 
@@ -124,6 +140,11 @@ def picture(rgb: np.ndarray) -> Cell:
 
 def text(content: str) -> Cell:
     return {"text": content if len(content) <= LETTERS else content[:LETTERS] + "…"}
+
+
+def _difference(sample: Sample) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return sample.prediction.astype(np.float64) - sample.target
 
 
 def _listed(parts: list[str]) -> str:

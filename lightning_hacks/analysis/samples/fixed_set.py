@@ -52,7 +52,7 @@ class FixedSet:
         return self.stored.add(batch, recording)
 
     def add(self, recording: Recording, choose: Callable[[SamplePool], tuple[list[int], list[int]]]) -> None:
-        """Take the samples of a real step. Of a batch too large to keep, only those that `choose` gives can be shown."""
+        """Take the samples of a real step. Of a batch too large to keep, only those that `choose` gives are shown."""
         if self.store(recording.batch, recording):
             self._read(len(self.stored.batches) - 1, recording)
         elif self.pool is None:

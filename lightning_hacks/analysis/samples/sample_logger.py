@@ -11,16 +11,17 @@ from typing import Any, Literal, get_args
 
 from torch import Tensor
 
+from lightning_hacks.analysis.class_names import class_names
 from lightning_hacks.analysis.samples.fixed_set import MOST_BATCHES, FixedSet
 from lightning_hacks.analysis.samples.forms import IMAGE_AXES, Hints, Job, Kind
 from lightning_hacks.analysis.samples.generated import Generation
 from lightning_hacks.analysis.samples.rules import COLLAPSED_OUTPUTS
 from lightning_hacks.analysis.samples.samples import SamplePool, TrainingStep, read
 from lightning_hacks.analysis.samples.views import View, Views
-from lightning_hacks.core.findings import Skip, UsageError, unknown
+from lightning_hacks.core.findings import NotApplicable, Skip, UsageError, unknown
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.run import Run
-from lightning_hacks.render import loggers
+from lightning_hacks.render import loggers, raster
 from lightning_hacks.watch.compat import local
 from lightning_hacks.watch.nests import tensors
 from lightning_hacks.watch.recording import Recording
@@ -122,7 +123,7 @@ class SampleLogger(Observer):
         if run.batches == 1:
             with run.attempt(COLLAPSED_OUTPUTS):
                 if self._generation is None:
-                    raise Skip("SampleLogger was given no generate")
+                    raise NotApplicable("SampleLogger was given no generate")
                 made = self._generation.samples(run.module)
                 self._generation.add_real(run.recording().batch)
                 self._show(run, self._views.add_generated(made, self._generation.real_like(made), run.step))
@@ -227,7 +228,7 @@ class SampleLogger(Observer):
         return inputs + self._views.add_outputs(pool, fixed.split, step)
 
     def _show(self, run: Run, views: list[View]) -> None:
-        loggers.log_views(run.trainer, views, run.step)
+        loggers.log_views(run.trainer, [*views, *raster.undrawn(views)], run.step)
 
     @contextmanager
     def _noting_problems(self, run: Run, *, first: bool = False) -> Iterator[None]:
@@ -256,9 +257,7 @@ def _class_names(run: Run, pool: SamplePool, hints: Hints) -> Sequence[str] | No
         if len(hints.class_names) < pool.classes:
             raise UsageError(f"class_names has {len(hints.class_names)} names for {pool.classes} classes.")
         return hints.class_names
-    dataset = getattr(run.trainer.train_dataloader, "dataset", None)
-    names = getattr(getattr(dataset, "dataset", dataset), "classes", None)  # through a Subset
-    return [str(name) for name in names] if isinstance(names, list | tuple) and len(names) == pool.classes else None
+    return class_names(run.trainer, pool.classes)
 
 
 def _check_arguments(hints: Hints, generate: Any) -> None:

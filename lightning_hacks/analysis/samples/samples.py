@@ -129,15 +129,21 @@ def _per_sample(task: Task | None, count: int) -> Task | None:
 
 
 def _add_values(pool: SamplePool, task: Task, count: int, hints: Hints, like: SamplePool | None) -> None:
-    target = to_array(task.target.float())
+    target = _values(task.target)
     target = target if len(target) == count and target.ndim > 1 else target.reshape(count, -1)
-    prediction = to_array(task.prediction).reshape(target.shape)
+    prediction = _values(task.prediction).reshape(target.shape)
     pool.target_form = form = (like and like.target_form) or _target_form(pool, target, hints)
     pool.job = "regression" if form.kind == "table" else "reconstruction"
     with np.errstate(all="ignore"):
-        errors = np.nan_to_num(np.square(prediction - target).reshape(count, -1).mean(1), nan=math.inf)
+        squares = np.square(prediction - target, dtype=np.float64 if form.kind == "table" else None)
+        errors = np.nan_to_num(squares.reshape(count, -1).mean(1), nan=math.inf)
     for sample, *values in zip(pool.samples, form.arrange(target), form.arrange(prediction), errors.tolist()):
         sample.target, sample.prediction, sample.error = values
+
+
+def _values(tensor: Tensor) -> np.ndarray:
+    """Double precision is kept, since a prediction may differ from its target in digits that float32 lacks."""
+    return tensor.detach().cpu().numpy() if tensor.dtype is torch.float64 else to_array(tensor.float())
 
 
 def _target_form(pool: SamplePool, target: np.ndarray, hints: Hints) -> Form:

@@ -45,7 +45,8 @@ def confusion(target: np.ndarray, prediction: np.ndarray, name: Callable[[int], 
     note += " Rows are targets and columns are predictions."
     note += f" The {len(shown)} classes with the most mistakes are named." if pooled else ""
     view = {"kind": "confusion", "name": "confusion", "title": "Confusion matrix", "note": note, "names": names}
-    return view | {"counts": counts.reshape(len(names), -1).tolist()}
+    classes = [[index, name(index)] for index in shown.tolist()]
+    return view | {"counts": counts.reshape(len(names), -1).tolist(), "classes": classes}
 
 
 def _fit(target: np.ndarray, prediction: np.ndarray, among: str) -> dict[str, Any]:

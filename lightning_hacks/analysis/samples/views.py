@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_hacks.analysis.samples import summaries
-from lightning_hacks.analysis.samples.cells import Cell, Cells, Painter, picture, text
+from lightning_hacks.analysis.samples.cells import VALUES, Cell, Cells, Painter, picture, text
 from lightning_hacks.analysis.samples.forms import Form, Hints, guess_form
 from lightning_hacks.analysis.samples.samples import IGNORED, Sample, SamplePool
 from lightning_hacks.render import media
@@ -67,7 +67,7 @@ class Views:
         elif not self.hints.decode:
             self._input_notes.append("Pass decode= to SampleLogger to read the ids as text.")
         note = " ".join(["As they reach the first layer, after augmentation.", *self._input_notes])
-        return self._keep([_grid("inputs", "What the model receives", note, self._input_rows) | cells.legend()])
+        return self._keep([cells.named(_grid("inputs", "What the model receives", note, self._input_rows))])
 
     def add_outputs(self, pool: SamplePool, split: str, step: int | None) -> list[View]:
         if pool.job == "none":
@@ -83,7 +83,7 @@ class Views:
         self._views.pop("mistakes", None)
         if worst:
             views.append(_mistakes(cells, worst, among))
-        views = [view | cells.legend() if view["kind"] == "sheet" else view for view in views]
+        views = [cells.named(view) for view in views]
         sounds = {"input": [each.input for each in fixed]} if cells.inputs.kind == "signal" else {}
         if pool.job == "reconstruction" and cells.targets.kind == "signal":
             sounds |= {"target": [each.target for each in fixed], "output": [each.prediction for each in fixed]}
@@ -163,9 +163,13 @@ def _mistakes(cells: Cells, worst: list[Sample], among: str) -> View:
         if cells.targets.kind == "image":
             top = (cells.targets.span[1] - cells.targets.span[0]) or 1.0
             rows.append(_row("difference", lambda s: picture(media.heat(abs(s.prediction - s.target), top=top)), worst))
+    elif cells.job == "regression":
+        rows.append(_row("error", cells.error, worst))
+    if cells.job == "reconstruction" or (cells.job == "regression" and worst[0].target.size > VALUES):
         rows.append(_row("RMS error", lambda each: text(number(each.error**0.5)), worst))
     which = "most confident mistakes" if cells.job == "classification" else "largest errors"
-    return _grid("mistakes", "Worst mistakes", f"The {which} among {among}. {_scales(cells, worst)}", rows)
+    sign = " The error is prediction minus target." if cells.job == "regression" else ""
+    return _grid("mistakes", "Worst mistakes", f"The {which} among {among}.{sign} {_scales(cells, worst)}", rows)
 
 
 def _given(cells: Cells, samples: list[Sample]) -> list[Row]:

@@ -247,7 +247,8 @@ def _detailed(score: Score, scored: list[BatchScore]) -> Score:
         table = np.concatenate(tables)
         table = table[np.argsort(table[:, 0], kind="stable")]
         present, starts = np.unique(table[:, 0], return_index=True)
-        score.classes = {f"class {int(name)}": rows for name, rows in zip(present, np.split(table[:, 1:], starts[1:]))}
+        score.classes = {int(label): rows for label, rows in zip(present, np.split(table[:, 1:], starts[1:]))}
+        score.class_count = max(each.class_count for each in scored)
     rows = [each.features for each in scored if each.features is not None]
     if len({each.shape[1] for each in rows}) == 1:
         score.features = np.concatenate(rows)

@@ -37,6 +37,8 @@ class BatchScore:
     finite: bool = True
     classes: np.ndarray | None = None
     """Rows of (class, wrong, count)."""
+    class_count: int = 0
+    """The model's classes. 0 where an example has several labels, each only present or absent."""
     slices: dict[str, np.ndarray] = field(default_factory=dict)
     features: np.ndarray | None = None
     examples: list[dict[str, Any]] = field(default_factory=list)
@@ -132,6 +134,8 @@ def _errors(task: Task, number: int, count: int) -> BatchScore:
     wrong = (labels != predicted) & counted
     parts = _by_row(wrong, counted, count if len(labels) == count else 1)
     score = BatchScore(number, count, parts, not task.prediction.isnan().any())
+    if task.kind == "multiclass" or labels.size == count:
+        score.class_count = task.classes or int(labels.max(initial=0)) + 1
     if labels.size == count:
         score.classes = np.column_stack([labels[counted], wrong[counted], counted[counted]])
         score.examples = [{"label": int(a), "predicted": int(b)} for a, b in zip(labels.flat, predicted.flat)]

@@ -14,7 +14,9 @@ class Score:
 
     level: Level
     parts: np.ndarray
-    classes: dict[str, np.ndarray] = field(default_factory=dict)
+    classes: dict[int, np.ndarray] = field(default_factory=dict)
+    class_count: int = 0
+    """The model's classes, or 0 if the keys of `classes` only tell whether a label is present."""
     slices: dict[str, np.ndarray] = field(default_factory=dict)
     features: np.ndarray | None = None
     examples: list[dict[str, Any]] = field(default_factory=list)

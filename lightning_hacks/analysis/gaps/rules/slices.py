@@ -1,6 +1,7 @@
 """A set's error by class and by the user's slices."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,26 @@ MOST_SLICES = 50  # rows of each kind in the report; with more classes, those th
 MOST_EXAMPLES = 12  # dev examples named as least like training
 
 
-def breakdown(scores: Mapping[str, Score]) -> dict[str, Any]:
+def breakdown(scores: Mapping[str, Score], class_names: Sequence[str] = ()) -> dict[str, Any]:
     """Where the model errs on dev, and which dev examples are least like the training distribution."""
     if not (dev := scores.get("dev")):
         return {"slices": [], "majority": None, "mismatch": None}
     unseen = scores.get("train_dev")  # not train itself, whose features differ by having been fitted
-    return {"slices": _worst_first(dev), "majority": _majority_error(dev), "mismatch": unseen and _unlike(unseen, dev)}
+    rows = _worst_first(dev, class_names)
+    return {"slices": rows, "majority": _majority_error(dev), "mismatch": unseen and _unlike(unseen, dev)}
 
 
-def _worst_first(score: Score) -> list[dict[str, Any]]:
+def _worst_first(score: Score, class_names: Sequence[str]) -> list[dict[str, Any]]:
     """The error rate of each class and slice or, where the model is no classifier, its loss."""
-    rows = []
-    for kind, groups in (("class", score.classes), ("slice", score.slices)):
-        found = [_row(kind, name, parts, score) for name, parts in groups.items() if parts[:, 1].any()]
-        rows += sorted(found, key=lambda row: -row["low"])[:MOST_SLICES]
+    uses = Counter(class_names)
+    names = {at: name if uses[name] == 1 else f"{name} (class {at})" for at, name in enumerate(class_names)}
+    classes = [
+        _row("class", names.get(label, f"class {label}"), parts, score) | {"class": label}
+        for label, parts in score.classes.items()
+        if parts[:, 1].any()
+    ]
+    slices = [_row("slice", name, parts, score) for name, parts in score.slices.items() if parts[:, 1].any()]
+    rows = [row for found in (classes, slices) for row in sorted(found, key=lambda row: -row["low"])[:MOST_SLICES]]
     return sorted(rows, key=lambda row: -row["error"])
 
 
