@@ -34,6 +34,7 @@ class Record:
             elif isinstance(verdict, Resolution):
                 if (known := self._find(verdict)) and known.resolved_at is None:
                     known.resolved_at, known.carried = verdict.step, False
+                    self._link_causes()
             elif finding := self._note(verdict):
                 news.append(finding)
         if news:

@@ -40,6 +40,8 @@ class Run:
         """The current batch, during `before_batch` and `before_eval_batch`. None if the step fetches its own."""
         self.batch_idx = self.dataloader_idx = 0
         self.pending: list[Verdict] = []
+        self.monitored: list[dict[str, Any]] = []
+        """The checks of `EarlyStopping` that have not been drawn yet, each in the form of the report's `best`."""
         self.place: tuple[int, int] | None = None
         """In a hook that all ranks run: which one, and how many gathers it has made."""
         self.alone = False

@@ -34,8 +34,13 @@ class CurveSet:
         return self.val
 
     def draw(self, name: str, step: int, value: float) -> None:
-        """Take the next value of a metric that another callback monitors."""
-        self.monitored.setdefault(name, Validation(name=name)).push(points([step], [value]))
+        """Take the next value of a metric that another callback monitors, unless it is drawn already."""
+        if self.val and self.val.name == name:
+            return
+        metric = self.monitored.setdefault(name, Validation(name=name))
+        if step > metric.notes.get("step", -1):
+            metric.notes["step"] = step
+            metric.push(points([step], [value]))
 
     def push(self, losses: Mapping[str, np.ndarray], val: np.ndarray | None = None) -> list[Verdict]:
         """Take the next points of each curve. At one step, training comes before validation."""

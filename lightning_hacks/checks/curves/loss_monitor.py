@@ -14,7 +14,7 @@ from lightning_hacks.checks.curves import first_failure
 from lightning_hacks.checks.curves.chance import ChanceEstimate
 from lightning_hacks.checks.curves.curve_set import CurveSet
 from lightning_hacks.checks.curves.losses import RETURNED, LoggedLosses, LossKind, average_ranks, logged_names, to_host
-from lightning_hacks.checks.curves.rules import schedule, values
+from lightning_hacks.checks.curves.rules import schedule, spikes, values
 from lightning_hacks.checks.curves.rules.context import Context
 from lightning_hacks.checks.curves.rules.streams import RULES
 from lightning_hacks.checks.curves.rules.summary import points
@@ -24,9 +24,10 @@ from lightning_hacks.engine import plan
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.run import Run
 from lightning_hacks.watch import shards
+from lightning_hacks.watch.compat import logged_by_loop
 
 STUDIED = 64  # the last batch that is recorded to learn the task, unless the loss lingers near chance
-RECHECKED = (values.NEGATIVE_LOSS, schedule.SCHEDULE)  # said once, and mended by a change to the code
+RECHECKED = (values.NEGATIVE_LOSS, schedule.SCHEDULE, spikes.LOSS_SPIKE)  # the curve does not show that these ended
 DUE = 256  # the batch by which each of `losses` must have been logged
 DENSE = 1024  # batches in which every window goes to the loggers; after them, one window in every `SPARSE` batches
 SPARSE = 512
@@ -94,6 +95,7 @@ class LossMonitor(Observer):
     def before_batch(self, run: Run) -> None:
         self._trace.copies[run.batches] = self._trace.copy()
         optimizers = run.trainer.strategy.optimizers
+        self._reads_logged = self.losses or len(optimizers) > 1
         rate = optimizers[0].param_groups[0].get("lr") if optimizers else None
         self._rate = rate if type(rate) is float else plan.kept_rate(rate)
         if run.probing and (run.batches <= STUDIED or self._is_near_chance()):
@@ -105,8 +107,7 @@ class LossMonitor(Observer):
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
         loss = outputs.get("loss") if outputs else None
-        is_manual_without_loss = loss is None and not run.module.automatic_optimization
-        if self.losses or is_manual_without_loss or len(run.trainer.strategy.optimizers) > 1:
+        if self._reads_logged or (loss is None and not run.module.automatic_optimization):
             names = self._logged.followed(run.trainer)
             for name, value in self._logged.fresh(run.trainer, names):
                 self._keep(run, name, value, 1)
@@ -130,6 +131,7 @@ class LossMonitor(Observer):
         elif run.probing:
             run.report(self._curves.checks())
         self._show(run, new)
+        self._draw_checks(run)
         if run.batches == DUE and not run.alone:
             self._require_losses(run)
 
@@ -147,7 +149,7 @@ class LossMonitor(Observer):
                 self._curves.validate(name, self.mode or metric_names.direction(name) or "min")
             same = [value for key, value in found if key == name]
             run.report(self._curves.push({}, points([run.step], [sum(same) / len(same)])))
-        self._draw_monitored(run, metrics, name)
+        self._draw_monitored(run, metrics)
 
     def finish(self, run: Run) -> None:
         if self._curves.losses:
@@ -160,6 +162,7 @@ class LossMonitor(Observer):
     def describe(self, run: Run) -> None:
         if run.trainer.state.fn != "fit":  # a test may have loaded the curves of another checkpoint
             return
+        self._draw_checks(run)
         if charts := self._curves.charts():
             run.record.sections["curves"] = charts
         val, best = self._curves.val, run.record.best
@@ -167,14 +170,20 @@ class LossMonitor(Observer):
         if val and val.best and not (best and is_kept):  # EarlyStopping's best is the one whose weights are kept
             run.record.best = val.best
 
-    def _draw_monitored(self, run: Run, metrics: dict[str, Any], judged: str | None) -> None:
-        """What early stopping or checkpointing goes by. A training metric is an epoch old here, and is left out."""
-        wanted = [getattr(each, "monitor", None) for each in run.trainer.callbacks]
-        names = [name for name in wanted if isinstance(name, str) and not metric_names.is_training(name)]
-        by_rank = run.gather({name: float(metrics[name]) for name in names if name in metrics and name != judged})
+    def _draw_monitored(self, run: Run, metrics: dict[str, Any]) -> None:
+        """What early stopping or checkpointing goes by, if this validation has logged it."""
+        wanted, fresh = [getattr(each, "monitor", None) for each in run.trainer.callbacks], logged_by_loop(run.trainer)
+        names = [name for name in wanted if isinstance(name, str) and name in fresh]
+        by_rank = run.gather({name: float(metrics[name]) for name in names if name in metrics})
         for name in dict.fromkeys(name for each in by_rank for name in each):
             same = [each[name] for each in by_rank if name in each]
             self._curves.draw(name, run.step, sum(same) / len(same))
+
+    def _draw_checks(self, run: Run) -> None:
+        """`EarlyStopping` also sees what is logged outside validation, such as an epoch's training accuracy."""
+        while run.monitored:
+            check = run.monitored.pop(0)
+            self._curves.draw(check["monitor"], check["step"], check["value"])
 
     def _require_losses(self, run: Run) -> None:
         for name in self.losses:

@@ -284,6 +284,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         step = max(run.step - (not trainer.validating), 0)  # after an epoch's last batch, the axis has moved on
         check = {"monitor": self.monitor, "value": float(current), "step": step, "epoch": trainer.current_epoch}
         self._history.add(check, at_batch, self.mode)
+        run.monitored.append(check)
         if self.check_finite and not current.isfinite():
             self._failure = failure(f"{self.monitor} is {float(current)}", [each.is_broken for each in logged])
             run.report(self._failure)

@@ -9,7 +9,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_hacks import EarlyStopping, LossMonitor, diagnose
 from lightning_hacks.checks.curves.curve_set import CurveSet
 from lightning_hacks.checks.curves.rules.context import Context
+from lightning_hacks.checks.curves.rules.spikes import LOSS_SPIKE
 from lightning_hacks.checks.curves.rules.summary import points
+from lightning_hacks.checks.curves.rules.values import NON_FINITE
 from lightning_hacks.core.record import Record
 from tests.helpers import Classifier, fit, loaders, record_of
 
@@ -75,3 +77,24 @@ def test_the_metric_of_early_stopping_is_drawn_beside_the_validation_loss_also_a
     curves = record.sections["curves"]
     assert curves["val_acc"]["value"] == pytest.approx([0.5, 0.625, 0.75])
     assert curves["val_acc"]["step"] == curves["val_loss"]["step"] and record.best["step"] in curves["val_acc"]["step"]
+
+
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_metric_from_the_end_of_a_training_epoch_is_drawn_at_its_own_step(validates):
+    class Model(Classifier):
+        def on_train_epoch_end(self):
+            self.log("score", float(self.current_epoch))
+
+    stopper = EarlyStopping("score", mode="max")
+    record = record_of(fit(Model(), loaders()[: 1 + validates], LossMonitor(), stopper, max_epochs=3))
+    assert (record.sections["curves"]["score"]["step"], record.sections["curves"]["score"]["value"]) == (
+        [44, 89, 134],
+        [0, 1, 2],
+    )
+
+
+def test_what_began_after_the_recovery_is_not_blamed_on_the_nan():
+    record = Record()
+    record.add([NON_FINITE.finding("", subject="loss", step=5), LOSS_SPIKE.finding("", subject="loss", step=60)])
+    record.add([NON_FINITE.resolved("loss", 6)])
+    assert record.findings[1].caused_by is None
