@@ -1,6 +1,6 @@
 """A record as one self-contained page. It has no scripts, and its policy forbids the browser to fetch anything."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from html import escape
@@ -41,7 +41,7 @@ def inline(record: Record) -> str:
 
 def _content(record: Record) -> dict[str, Any]:
     verdict = (record.gaps or {}).get("verdict") or []
-    causes = sorted(record.causes(), key=lambda pair: _urgency(pair[0], verdict))
+    causes = sorted(_causes(record), key=lambda pair: _urgency(pair[0], verdict))
     problems = []
     for place, (cause, effects) in enumerate((pair for pair in causes if pair[0].severity != "info"), 1):
         head, *rest = (Entry(each, str(place), f"finding-{place}") for each in (cause, *effects))
@@ -49,7 +49,7 @@ def _content(record: Record) -> dict[str, Any]:
     remarks = [each for cause, effects in causes if cause.severity == "info" for each in (cause, *effects)]
     notes = [Entry(each, "i", f"note-{place}") for place, each in enumerate(remarks, 1)]
     entries = [*(each for entry in problems for each in (entry, *entry.effects)), *notes]
-    still_open = sorted(filter(None, map(_open, problems)), key=lambda finding: _urgency(finding, verdict))
+    still_open = [entry.finding for entry in problems if entry.finding.resolved_at is None]
     missed = coverage.missed(record)
     return {
         "record": record,
@@ -68,10 +68,12 @@ def _content(record: Record) -> dict[str, Any]:
     }
 
 
-def _open(problem: Entry) -> Finding | None:
-    """The cause or, if that has ended, a symptom that has outlasted it."""
-    findings = (each.finding for each in (problem, *problem.effects))
-    return next((each for each in findings if each.resolved_at is None and each.severity != "info"), None)
+def _causes(record: Record) -> Iterator[tuple[Finding, list[Finding]]]:
+    """A symptom that has outlasted its cause is listed by itself, so that nothing open hides under what has ended."""
+    for cause, effects in record.causes():
+        outlasting = [each for each in effects if each.resolved_at is None and cause.resolved_at is not None]
+        yield cause, [each for each in effects if each not in outlasting]
+        yield from ((replace(each, caused_by=None), []) for each in outlasting)
 
 
 def _urgency(finding: Finding, verdict: list[str]) -> tuple[bool, bool, int]:
