@@ -124,11 +124,12 @@ class Recorder(Callback):
             self._call("before_optimizer_step", optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self.run.watching:
+        run = self.run
+        if run.watching:
             self._review("after_step")
         self._call("after_batch", outputs, batch)
         self._unjudged = True
-        if self.run.probing or not self.run.batches % WINDOW or (self._silent_savers and self._saves_now(trainer)):
+        if run.probing or not run.batches % WINDOW or (self._silent_savers and self._saves_now(trainer)):
             self.together()
         if self._marked:
             self._wake(everyone=False)

@@ -14,7 +14,7 @@ from lightning_hacks.checks.curves import first_failure
 from lightning_hacks.checks.curves.chance import ChanceEstimate
 from lightning_hacks.checks.curves.curve_set import CurveSet
 from lightning_hacks.checks.curves.losses import RETURNED, LoggedLosses, LossKind, average_ranks, logged_names, to_host
-from lightning_hacks.checks.curves.rules import schedule, spikes, values
+from lightning_hacks.checks.curves.rules import schedule, values
 from lightning_hacks.checks.curves.rules.context import Context
 from lightning_hacks.checks.curves.rules.streams import RULES
 from lightning_hacks.checks.curves.rules.summary import points
@@ -27,7 +27,7 @@ from lightning_hacks.watch import shards
 from lightning_hacks.watch.compat import logged_by_loop
 
 STUDIED = 64  # the last batch that is recorded to learn the task, unless the loss lingers near chance
-RECHECKED = (values.NEGATIVE_LOSS, schedule.SCHEDULE, spikes.LOSS_SPIKE)  # the curve does not show that these ended
+RECHECKED = (values.NEGATIVE_LOSS, schedule.SCHEDULE)  # the curve does not show that these ended
 DUE = 256  # the batch by which each of `losses` must have been logged
 DENSE = 1024  # batches in which every window goes to the loggers; after them, one window in every `SPARSE` batches
 SPARSE = 512

@@ -33,12 +33,13 @@ def to_host(rows: dict[str, list[tuple[Any, ...]]]) -> dict[str, np.ndarray]:
     columns = {name: list(zip(*each)) for name, each in rows.items()}
     by_device = defaultdict(list)
     for _, _, losses, rates, *_ in columns.values():
-        for each in filter(torch.is_tensor, losses + rates):
-            by_device[each.device].append(each)
+        for each in losses + rates:
+            if type(each) is not float:
+                by_device[each.device].append(each)
     read = {device: iter(torch.stack(tensors).tolist()) for device, tensors in by_device.items()}
     windows = {}
     for name, (numbers, steps, losses, rates, batches, factors) in columns.items():
-        loss, rate = ([next(read[x.device]) if isinstance(x, Tensor) else x for x in each] for each in (losses, rates))
+        loss, rate = ([x if type(x) is float else next(read[x.device]) for x in each] for each in (losses, rates))
         windows[name] = np.array([numbers, steps, np.multiply(loss, factors), rate, batches], dtype=float)
     return windows
 

@@ -265,3 +265,8 @@ def test_schedule(lr, advice):
 )
 def test_a_schedule_whose_length_is_in_the_other_unit(length, interval, is_wrong):
     assert bool(schedule.misfit("CosineAnnealingLR", length, interval, steps=1000, epochs=10)) == is_wrong
+
+
+def test_too_easy_ends_once_the_leak_is_gone():
+    (note,) = [each for each in diagnose([2.3, 0.5] + [0.001] * 298 + [1.0] * 900).findings if each.code == "too-easy"]
+    assert note.step < 300 < note.resolved_at

@@ -164,6 +164,8 @@ class Training(Stream):
         verdicts += self._once(schedule.schedule(curve, context))
         if not context.adversarial:
             verdicts += self._once(progress.too_easy(curve, context))
+            if progress.TOO_EASY.code in self.notes and progress.vanished_at(curve, context) is None:
+                verdicts.append(progress.TOO_EASY.resolved(context.name, curve.now))
             found = [progress.at_chance(curve, context)]
             if not is_unstable:
                 found.append(progress.plateau(curve, context, self.val))
