@@ -86,11 +86,12 @@ def test_a_step_that_cannot_be_recorded_is_thin(monkeypatch):
     assert coverage.is_thin(record_of(fit(Classifier(), loaders(), Hacks())))
 
 
-def test_validation_alone_is_thin_and_misses_no_rank_check():
+def test_validation_alone_is_thin_and_misses_no_check_of_ranks_or_generators():
     trainer = make_trainer(Hacks())
     trainer.validate(Classifier(), loaders()[1], verbose=False)
     record = record_of(trainer)
-    assert coverage.is_thin(record) and not any("rank" in each.code for each in coverage.missed(record))
+    assert coverage.is_thin(record)
+    assert not {"rank-drift", "collapsed-outputs"} & {each.code for each in coverage.missed(record)}
 
 
 def test_only_rules_that_read_inputs_labels_or_targets_withhold_their_words():

@@ -30,6 +30,7 @@ from lightning_hacks.watch.weights import sample, trainable
 SOONEST = 32  # steps between updates of the views; one costs as much as a few steps of a large model
 PAUSE = 50  # as a member of Hacks, it waits this many times as long as its last update took: 2% of a run at most
 MOST = 32  # samples in a view
+_NO_GENERATE = "SampleLogger was given no generate"
 _SPLITS = {"val": "validation", "test": "test"}
 
 
@@ -123,7 +124,7 @@ class SampleLogger(Observer):
         if run.batches == 1:
             with run.attempt(COLLAPSED_OUTPUTS):
                 if self._generation is None:
-                    raise NotApplicable("SampleLogger was given no generate")
+                    raise NotApplicable(_NO_GENERATE)
                 made = self._generation.samples(run.module)
                 self._generation.add_real(run.recording().batch)
                 self._show(run, self._views.add_generated(made, self._generation.real_like(made), run.step))
@@ -158,6 +159,8 @@ class SampleLogger(Observer):
         if self._schedule.is_due and (is_new or not (is_fit and run.is_last_validation)):
             self._update(run, run.step, rerun=False)
         self._schedule.is_due, self._fixed = False, self._fixed if is_fit else None
+        if not is_fit and self._generation is None:
+            run.report(COLLAPSED_OUTPUTS.not_applicable(_NO_GENERATE))
 
     def finish(self, run: Run) -> None:
         """The final weights are put through the recordings, unless the last validation has shown them."""
