@@ -88,9 +88,6 @@ class Hooks(Callback):
     def after_eval(self, run: Run) -> None:
         """A validation or test loop has ended, with fresh `callback_metrics`. Not called for the sanity check."""
 
-    def restore(self, run: Run) -> None:
-        """Training has ended: put the weights that the user keeps in place. Exceptions reach the user."""
-
     def finish(self, run: Run) -> None:
         """Training has ended without a crash, and the weights are final."""
 

@@ -142,8 +142,6 @@ class Recorder(Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.together()
         self._training = False
-        for observer in self._listeners["restore"]:
-            observer.restore(self.run)
         self.together("finish")
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
