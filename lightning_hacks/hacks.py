@@ -87,7 +87,7 @@ class Hacks(Observer):
     def act(self, run: Run, news: list[Finding]) -> None:
         for finding in sorted(news, key=lambda each: each.caused_by is not None):
             if {finding.code, *SEVERITIES[SEVERITIES.index(finding.severity) :]} & set(self.fail_on):
-                raise FindingError(f"{finding.code} at step {finding.step}: {finding.message} {finding.fix}")
+                raise FindingError(f"{finding.code} at step {finding.measured_at}: {finding.message} {finding.fix}")
 
 
 def _imported(given: Any) -> Any:

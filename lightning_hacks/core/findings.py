@@ -16,7 +16,7 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
 @dataclass
 class Finding:
-    """One problem in one place. A record holds one per code and subject. Its words and numbers are those of `step`."""
+    """One problem in one place. A record holds one per code and subject. `step` is where it was first seen."""
 
     code: str
     severity: Severity
@@ -28,14 +28,15 @@ class Finding:
     resolved_at: int | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
     caused_by: str | None = None
-    first_step: int | None = None
-    """Where it was first seen, if a later step has given other numbers."""
+    updated_at: int | None = None
+    """The later step that its words and numbers are from, if there is one."""
     carried: bool = False
     """It comes from before a resume, and has not been checked again."""
 
     @property
-    def since(self) -> int | None:
-        return self.step if self.first_step is None else self.first_step
+    def measured_at(self) -> int | None:
+        """The step to show beside its numbers."""
+        return self.step if self.updated_at is None else self.updated_at
 
 
 @dataclass

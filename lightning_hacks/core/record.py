@@ -12,7 +12,7 @@ from lightning_hacks.core.catalog import catalog
 from lightning_hacks.core.findings import SEVERITIES, Check, Finding, Resolution, Rule, Verdict
 
 FORMAT = 1
-_USUAL = {"first_step": None, "carried": False, "applies": True}  # keys that are left out when they have this value
+_USUAL = {"updated_at": None, "carried": False, "applies": True}  # keys that are left out when they have this value
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Record:
         return next((each for each in self.findings if (each.code, each.subject) == (like.code, like.subject)), None)
 
     def _note(self, finding: Finding) -> Finding | None:
-        """A finding that recurs with other numbers takes them together with their step."""
+        """A finding that recurs keeps its first step, and takes the latest numbers together with their step."""
         self._set_status(Check(finding.code, "fired"))
         known = self._find(finding)
         if known is None:
@@ -99,9 +99,10 @@ class Record:
         worse = SEVERITIES.index(finding.severity) < SEVERITIES.index(known.severity)
         is_news = worse or known.carried or known.resolved_at is not None
         is_same = (finding.message, plain(finding.evidence)) == (known.message, plain(known.evidence))
-        step = known.step if is_same and not is_news else finding.step
-        first = None if worse or known.since is None or step is None or step <= known.since else known.since
-        vars(known).update(vars(replace(finding, step=step, first_step=first, caused_by=known.caused_by)))
+        step = finding.step if worse or known.step is None else known.step
+        measured = known.measured_at if is_same and not is_news else finding.measured_at
+        later = measured if (measured or 0) > (step or 0) else None
+        vars(known).update(vars(replace(finding, step=step, updated_at=later, caused_by=known.caused_by)))
         return known if is_news else None
 
     def _set_status(self, check: Check) -> None:
@@ -123,7 +124,7 @@ class Record:
 
         def root(finding: Finding) -> Finding:
             for cause in loud:
-                ended_before = cause.resolved_at is not None and cause.resolved_at < (finding.since or 0)
+                ended_before = cause.resolved_at is not None and cause.resolved_at < (finding.step or 0)
                 if finding.code in rules[cause.code].explains and not ended_before:
                     return root(cause)
             return finding

@@ -28,7 +28,7 @@ class Carried:
             each
             for each in waiting
             if each.code in self._judged - voided
-            and (is_final or batches >= min(max(2 * (each.since or 0), SOONEST), LATEST))
+            and (is_final or batches >= min(max(2 * (each.step or 0), SOONEST), LATEST))
         ]
         # A symptom that cannot be checked again, such as the first loss, ends with its cause.
         codes = {each.code for each in ended}

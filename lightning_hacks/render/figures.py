@@ -43,7 +43,7 @@ def curves(record: Record, entries: Sequence[Entry]) -> list[dict[str, Any]]:
             flags[home or next(iter(groups))].append(entry)
     steps = [step for each in known.values() for step in each["step"]]
     steps += [step for each in known.values() for span in each.get("non_finite") or () for step in span]
-    steps += [entry.finding.step for found in flags.values() for entry in found]
+    steps += [entry.finding.measured_at for found in flags.values() for entry in found]
     charts = [_chart({name: known[name] for name in names}, steps, record.best or {}) for names in groups.values()]
     for index, (chart, key) in enumerate(zip(charts, groups)):
         chart |= {"id": f"curve-{index}", "flags": _flags(flags[key], chart["layout"].x)}
@@ -98,8 +98,8 @@ def _stretches(finding: Finding) -> list[tuple[int, int]]:
     """The steps that a finding is about: each of its spikes, or from its onset until it ended or was last seen."""
     if isinstance(spikes := finding.evidence.get("steps"), list) and all(isinstance(each, int) for each in spikes):
         return [(step, step) for step in sorted({finding.step or 0, *spikes})]
-    onsets = [each for each in (finding.evidence.get("since"), finding.since) if isinstance(each, int)]
-    return [(min(onsets, default=0), max(finding.step or 0, finding.resolved_at or 0))]
+    onsets = [each for each in (finding.evidence.get("since"), finding.step) if isinstance(each, int)]
+    return [(min(onsets, default=0), max(finding.measured_at or 0, finding.resolved_at or 0))]
 
 
 def _flags(entries: list[Entry], axis: Axis) -> list[dict[str, Any]]:

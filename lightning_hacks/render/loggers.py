@@ -43,7 +43,7 @@ def log_scalars(trainer: Any, values: Mapping[str, float], step: int) -> None:
 def log_findings(trainer: Any, findings: list[Finding], resumed_at: int | None = None) -> None:
     """A resumed run writes nothing behind its first step, where it would replace or lie under the earlier run's."""
     for finding in findings:
-        _tell(trainer, methodcaller("finding", finding, max(finding.step or 0, resumed_at or 0)))
+        _tell(trainer, methodcaller("finding", finding, max(finding.measured_at or 0, resumed_at or 0)))
 
 
 def log_views(trainer: Any, views: Sequence[Mapping[str, Any]], step: int) -> None:

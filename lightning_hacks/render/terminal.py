@@ -138,8 +138,8 @@ def _by_reason(checks: Iterable[Check]) -> list[str]:
 def _heading(finding: Finding) -> Text:
     place = [
         finding.subject,
-        None if finding.step is None else f"step {finding.step}",
-        None if finding.since == finding.step else f"first seen at step {finding.since}",
+        None if finding.step is None else f"step {finding.measured_at}",
+        None if finding.updated_at is None else f"first seen at step {finding.step}",
         None if finding.rank is None else f"rank {finding.rank}",
         None if finding.resolved_at is None else f"ended at step {finding.resolved_at}",
         "from before the resume, not checked again" if finding.carried and finding.resolved_at is None else None,

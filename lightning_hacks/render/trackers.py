@@ -13,8 +13,8 @@ from lightning_hacks.core.record import Record
 from lightning_hacks.render import compat, terminal
 from lightning_hacks.render.sink import Numbers
 
-COLUMNS = ["severity", "code", "subject", "state", "caused_by", "first_step", "step", "ended_at", "message", "fix"]
-_IDENTITY = slice(COLUMNS.index("first_step"))  # the columns that change only with news or an ending
+COLUMNS = ["severity", "code", "subject", "state", "caused_by", "step", "updated_at", "ended_at", "message", "fix"]
+_IDENTITY = slice(COLUMNS.index("step"))  # the columns that change only with news or an ending
 MLFLOW_NAME_BYTES = 250  # MLflow's limit on a metric's name, which its file store also uses as a file name
 MLFLOW_TAG_CHARACTERS = 5000  # the limit of older MLflow servers on a tag's value
 _MLFLOW_TABLES = "mlflow.loggedArtifacts"  # the tag that lists the artifacts to be shown as tables
@@ -27,7 +27,7 @@ def table(record: Record) -> Rows:
     rows = []
     for each in (each for cause, effects in record.shareable().causes() for each in (cause, *effects)):
         state = "ended" if each.resolved_at is not None else "not checked again" if each.carried else "open"
-        steps = [each.since, each.step, each.resolved_at]
+        steps = [each.step, each.updated_at, each.resolved_at]
         row = [each.severity, each.code, each.subject, state, each.caused_by, *steps, each.message, each.fix]
         rows.append([terminal.text(cell).plain if isinstance(cell, str) else cell for cell in row])
     return rows

@@ -20,11 +20,11 @@ def found(code, severity="warning", **options):
     return Finding(code, severity, **{"message": "seen", "step": 0, **options})
 
 
-def test_a_finding_that_recurs_remembers_its_first_step_and_is_news_once():
+def test_a_finding_that_recurs_keeps_its_first_step_and_is_news_once():
     record = Record()
     assert record.add([found("plateau", step=3)])
     assert not record.add([found("plateau", step=9, message="longer")])
-    assert [(each.since, each.step, each.message) for each in record.findings] == [(3, 9, "longer")]
+    assert [(each.step, each.updated_at, each.message) for each in record.findings] == [(3, 9, "longer")]
     assert record.add([found("plateau", subject="d_loss")])
 
 

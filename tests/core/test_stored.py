@@ -29,7 +29,7 @@ def test_a_report_opens_whole(folder):
 @each_release
 def test_a_checkpoint_resumes_with_its_findings_and_curves(folder):
     record = record_of(stored_fit(max_epochs=3, ckpt_path=folder / "run.ckpt"))
-    assert next(each for each in record.findings if each.code == "input-range").since == 0
+    assert next(each for each in record.findings if each.code == "input-range").step == 0
     steps = record.sections["curves"]["loss"]["step"]
     assert (steps[0], steps[-1]) == (0, 134)
     assert len(record.sections["curves"]["val_loss"]["step"]) == 3

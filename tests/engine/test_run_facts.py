@@ -111,14 +111,14 @@ def test_a_run_that_is_killed_reads_as_interrupted(number):
     assert load_report("out").run["status"] == "running"  # on another machine, for all that is known here
 
 
-def test_a_finding_moves_to_the_step_of_its_latest_numbers():
+def test_a_finding_has_the_step_of_its_latest_numbers():
     record, rule = Record(), catalog()["variance"]
     for step, message in ((188, "35.4 points"), (376, "35.4 points")):
         record.add([rule.finding(message, step=step)])
-    assert (record.findings[0].step, record.findings[0].first_step) == (188, None)
+    assert (record.findings[0].step, record.findings[0].updated_at) == (188, None)
     assert record.add([rule.finding("26.9 points", step=940)]) == []
     (finding,) = Record.from_dict(record.to_dict()).findings
-    assert (finding.message, finding.step, finding.since) == ("26.9 points", 940, 188)
+    assert (finding.message, finding.measured_at, finding.step) == ("26.9 points", 940, 188)
 
 
 class Reversed(Classifier):

@@ -60,7 +60,7 @@ def test_missed_checks_keep_a_run_from_being_green_and_those_that_do_not_apply_d
 
 
 def test_a_finding_tells_its_steps_and_whether_it_was_checked_since_the_resume():
-    shown = words(page(Record([Finding("variance", "warning", "A gap.", "More data.", step=188, first_step=47)])))
+    shown = words(page(Record([Finding("variance", "warning", "A gap.", "More data.", step=47, updated_at=188)])))
     assert "step 188 first seen at step 47" in shown and "resume" not in shown
     shown = words(page(Record([Finding("input-range", "error", "Large.", "Divide.", step=0, carried=True)])))
     assert "not yet checked again" in shown and "first seen" not in shown and "Try next" not in shown

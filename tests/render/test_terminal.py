@@ -56,7 +56,7 @@ def test_the_run_comes_right_under_the_tally():
 
 def test_a_heading_tells_the_step_of_its_numbers_from_the_first_and_from_before_a_resume():
     findings = [
-        Finding("plateau", "warning", "", step=90, first_step=40),
+        Finding("plateau", "warning", "", step=40, updated_at=90),
         Finding("input-range", "warning", "", step=0, carried=True),
     ]
     assert lines(*PASSED, findings=findings)[1:] == [

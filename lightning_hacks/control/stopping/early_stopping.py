@@ -347,7 +347,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         best_weights.spare_checkpoints(run.trainer)
         for each in _stoppers(run.trainer):
             each._conclude(run)
-        raise FindingError(f"{finding.code} at step {finding.step}: {finding.message} {finding.fix}")
+        raise FindingError(f"{finding.code} at step {finding.measured_at}: {finding.message} {finding.fix}")
 
     def _conclude(self, run: Run) -> None:
         if not self._training:

@@ -262,7 +262,7 @@ def test_a_mismatch_is_announced_during_the_fit_and_located():
     trainer.fit(Classifier(lr=2e-2), Data(TensorDataset(x, DEV.tensors[1])))
     record = record_of(trainer)
     (finding,) = record.findings
-    assert finding.code == "data-mismatch" and finding.since < trainer.global_step
+    assert finding.code == "data-mismatch" and finding.step < trainer.global_step
     where = record.gaps["mismatch"]
     assert where["auc"] > 0.65 and all(example["index"] >= 150 for example in where["examples"])
     assert all(example["label"] == DEV[example["index"]][1] for example in where["examples"])

@@ -56,7 +56,7 @@ def test_forgetting_needs_a_fall_on_the_old_task(data, lr, expected, metric):
 
 def test_forgetting_is_announced_during_the_fit_unless_it_is_tolerated():
     trainer = fit(pretrained(), NEW, TransferMonitor(OLD, budget=1, sample_size=100), max_epochs=3)
-    assert record_of(trainer).findings[0].since < trainer.global_step
+    assert record_of(trainer).findings[0].step < trainer.global_step
     assert not alarms(record_of(fit(pretrained(), NEW, TransferMonitor(OLD, tolerance=0.9))))
 
 

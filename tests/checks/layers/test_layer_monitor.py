@@ -65,7 +65,7 @@ def filled(net, init, layers=slice(None), part="weight"):
 def test_no_gradient_says_why(net, subject, words, step):
     record = monitor(Program(net()))
     found = finding(record, "no-gradient")
-    assert (alarms(record), found.subject, found.since) == ({"no-gradient"}, subject, step)
+    assert (alarms(record), found.subject, found.step) == ({"no-gradient"}, subject, step)
     assert words in found.message
 
 
