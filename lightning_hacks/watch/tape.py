@@ -143,7 +143,7 @@ class Tape:
                 stack.enter_context(torch.set_grad_enabled(grad))
                 yield
         except (RuntimeError, IndexError, ValueError, AssertionError) as error:
-            raise Skip(f"the recorded torch calls could not be run again: {error}") from None
+            raise Skip(f"the recorded torch calls could not be run again: {type(error).__name__}: {error}") from None
 
     def _call(self, operation: Operation, values: "_Values", rewrite: Rewrite | None) -> list[Tensor]:
         args, kwargs = values.fill(list(operation.args)), {k: values.fill(v) for k, v in operation.kwargs.items()}
