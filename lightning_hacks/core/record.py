@@ -118,14 +118,15 @@ class Record:
         self.checks.append(check)
 
     def _link_causes(self) -> None:
-        """Point each finding at the root of the chain of findings that explains it."""
+        """Point each finding at the root of the chain that explains it. An ended one explains no open one."""
         rules = self.rules()
         loud = [each for each in self.findings if each.severity != "info" and each.code in rules]
 
         def root(finding: Finding) -> Finding:
             for cause in loud:
-                ended_before = cause.resolved_at is not None and cause.resolved_at < (finding.step or 0)
-                if finding.code in rules[cause.code].explains and not ended_before:
+                ended, is_open = cause.resolved_at, finding.resolved_at is None
+                is_outlasted = ended is not None and (is_open or ended < (finding.step or 0))
+                if finding.code in rules[cause.code].explains and not is_outlasted:
                     return root(cause)
             return finding
 

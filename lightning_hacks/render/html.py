@@ -1,6 +1,6 @@
 """A record as one self-contained page. It has no scripts, and its policy forbids the browser to fetch anything."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from html import escape
@@ -41,7 +41,7 @@ def inline(record: Record) -> str:
 
 def _content(record: Record) -> dict[str, Any]:
     verdict = (record.gaps or {}).get("verdict") or []
-    causes = sorted(_causes(record), key=lambda pair: _urgency(pair[0], verdict))
+    causes = sorted(record.causes(), key=lambda pair: _urgency(pair[0], verdict))
     problems = []
     for place, (cause, effects) in enumerate((pair for pair in causes if pair[0].severity != "info"), 1):
         head, *rest = (Entry(each, str(place), f"finding-{place}") for each in (cause, *effects))
@@ -66,14 +66,6 @@ def _content(record: Record) -> dict[str, Any]:
         "curves": figures.curves(record, entries),
         "waterfall": figures.waterfall(record.gaps or {}),
     }
-
-
-def _causes(record: Record) -> Iterator[tuple[Finding, list[Finding]]]:
-    """A symptom that has outlasted its cause is listed by itself, so that nothing open hides under what has ended."""
-    for cause, effects in record.causes():
-        outlasting = [each for each in effects if each.resolved_at is None and cause.resolved_at is not None]
-        yield cause, [each for each in effects if each not in outlasting]
-        yield from ((replace(each, caused_by=None), []) for each in outlasting)
 
 
 def _urgency(finding: Finding, verdict: list[str]) -> tuple[bool, bool, int]:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from lightning_hacks import diagnose, load_report
-from lightning_hacks.core.findings import Check, Finding
+from lightning_hacks.core.findings import Check, Finding, Resolution
 from lightning_hacks.core.record import Record
 from lightning_hacks.render import figures, raster
 from lightning_hacks.render.chart import Axis, precise, series
@@ -67,8 +67,11 @@ def test_a_finding_tells_its_steps_and_whether_it_was_checked_since_the_resume()
 
 
 def test_a_symptom_that_outlasts_its_cause_is_still_open():
-    cause = Finding("non-finite", "error", "", step=5, resolved_at=6)
-    assert "<h1>Plateau" in page(Record([cause, Finding("plateau", "warning", "", step=9, caused_by="non-finite")]))
+    record = Record()
+    record.add([Finding("non-finite", "error", "", step=5), Finding("plateau", "warning", "", step=9)])
+    assert record.findings[1].caused_by == "non-finite"
+    record.add([Resolution("non-finite", step=20)])
+    assert record.findings[1].caused_by is None and "<h1>Plateau" in page(record)
 
 
 @pytest.mark.parametrize(

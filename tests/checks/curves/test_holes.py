@@ -23,7 +23,7 @@ def holed(*steps):
 
 
 def span(record):
-    return next((each.step, each.resolved_at) for each in record.findings if each.code == "non-finite")
+    return next((each.measured_at, each.resolved_at) for each in record.findings if each.code == "non-finite")
 
 
 @pytest.mark.parametrize(
