@@ -28,7 +28,7 @@ def read(trainer: Any) -> Weights:
     return {name: own if name.endswith("_extra_state") else averaged.get(name, own) for name, own in state.items()}
 
 
-def look(trainer: Any) -> Digests:
+def checksums(trainer: Any) -> Digests:
     """Digests that show which entries of `read` change. Shards are digested where they are, and all ranks agree."""
     module = trainer.lightning_module
     if not shards.is_sharded(module):

@@ -12,7 +12,7 @@ class Swap:
     """Follows one validation, from before its first hook. All ranks of a sharded model call each method together."""
 
     def __init__(self, trainer: Any) -> None:
-        self._before = model_state.look(trainer)
+        self._before = model_state.checksums(trainer)
         self._during: Digests | None = None
         self._moved = Snapshot({})
         self._parameters: set[str] = set()
@@ -21,7 +21,7 @@ class Swap:
         """Take in the state under validation, once. Nothing is copied unless a parameter has changed."""
         if self._during is not None:
             return
-        self._during = model_state.look(trainer)
+        self._during = model_state.checksums(trainer)
         moved = self._during.keys() - unchanged(self._before, self._during)
         self._parameters = moved - {name for name, _ in trainer.lightning_module.named_buffers(remove_duplicate=False)}
         if self._parameters:
@@ -32,7 +32,7 @@ class Swap:
         """Put into `after` what was validated and has been swapped out since, and say whether there is any."""
         if not (self._during and self._parameters):
             return False
-        now, moved = model_state.look(trainer), self._moved.weights
+        now, moved = model_state.checksums(trainer), self._moved.weights
         gone = (moved.keys() & after.weights.keys()) - unchanged(self._during, now)
         swapped = gone & unchanged(self._before, now)
         trainable = sum(each.numel() for each in trainer.lightning_module.parameters() if each.requires_grad)

@@ -16,7 +16,8 @@ from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from lightning_hacks import EarlyStopping, GapAnalysis, Hacks, Rule, check
 from lightning_hacks.core.findings import Check, Finding
 from lightning_hacks.core.record import Record
-from lightning_hacks.render import compat, loggers, terminal, trackers
+from lightning_hacks.render import loggers, terminal
+from lightning_hacks.render.loggers import compat, trackers
 from tests.helpers import Classifier, digits, fit, loaders, make_trainer, record_of
 
 SECRET = "patient-4711"

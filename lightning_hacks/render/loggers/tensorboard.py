@@ -10,7 +10,7 @@ from lightning_hacks.core.findings import Finding
 from lightning_hacks.core.intervals import LEVELS
 from lightning_hacks.core.record import Record
 from lightning_hacks.render import terminal
-from lightning_hacks.render.sink import Local
+from lightning_hacks.render.loggers.sink import Local
 
 ALL_LEVELS = "hacks/gaps/all_levels"
 _LEVEL_OF_TAG = {f"hacks/gaps/{level}": level for level in LEVELS}

@@ -10,8 +10,9 @@ from zlib import crc32
 
 from lightning_hacks.core import coverage, progress
 from lightning_hacks.core.record import Record
-from lightning_hacks.render import compat, terminal
-from lightning_hacks.render.sink import Numbers
+from lightning_hacks.render import terminal
+from lightning_hacks.render.loggers import compat
+from lightning_hacks.render.loggers.sink import Numbers
 
 COLUMNS = ["severity", "code", "subject", "state", "caused_by", "step", "updated_at", "ended_at", "message", "fix"]
 _IDENTITY = slice(COLUMNS.index("step"))  # the columns that change only with news or an ending

@@ -9,9 +9,9 @@ from lightning_hacks.core import files
 from lightning_hacks.core.findings import Finding
 from lightning_hacks.core.record import Record
 from lightning_hacks.render import terminal
-from lightning_hacks.render.sink import Local, Numbers, Sink
-from lightning_hacks.render.tensorboard import Board
-from lightning_hacks.render.trackers import MLflow, WandB
+from lightning_hacks.render.loggers.sink import Local, Numbers, Sink
+from lightning_hacks.render.loggers.tensorboard import Board
+from lightning_hacks.render.loggers.trackers import MLflow, WandB
 
 _KINDS: dict[str, type[Sink]] = {
     "TensorBoardLogger": Board,
