@@ -42,6 +42,9 @@ class Hooks(Callback):
     follows: tuple[Rule, ...] = ()
     """Those whose findings it ends by itself after a resume, from its saved state. Any other must be found again."""
 
+    restless: tuple[str, ...] = ()
+    """The hooks that are called on every step, even while it `is_resting`."""
+
     record: Record | None = None
     """That of the latest Trainer that it has joined in this process."""
 

@@ -36,7 +36,7 @@ class Recorder(Callback):
         """The observers that `Hacks` added. Lightning does not know of them: it would poll each seven times a step."""
         self._listeners: dict[str, list[Hooks]] = {}
         self._awake: dict[str, list[Hooks]] = {}
-        self._training = self._unjudged = self._marked = False
+        self._training = self._unjudged = self._marked = self._needs_start = False
         self._silent_savers: list[Any] = []
         self._fetches: dict[str, bool] = {}
         self._validated_at = 0
@@ -94,7 +94,7 @@ class Recorder(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._open()
         self.run.stage, self.run.batches, self._training = "train", 0, True
-        self._validated_at = self.run.step - 1
+        self._validated_at, self.on_train_batch_start = self.run.step - 1, self._before_batch
         vars(self.run).pop("planned_steps", None)
         # Lightning calls no hook for a checkpoint of weights alone, so those moments have to be foreseen.
         self._silent_savers = [cb for cb in trainer.checkpoint_callbacks if getattr(cb, "save_weights_only", False)]
@@ -103,13 +103,15 @@ class Recorder(Callback):
         self.publisher.begin()
         self.together("begin")
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self.on_train_batch_start = self._before_batch
+
+    def _before_batch(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         run = self.run
         run.batches = count = run.batches + 1
         run.probing = not count & (count - 1)
         run.batch, run.batch_idx = _current(batch, batch_idx) if self._fetches["train"] else (batch, batch_idx)
-        self._marked = run.probing or not count % WINDOW or not run.batch_idx
-        if self._marked:
+        if run.probing or not count % WINDOW or not run.batch_idx:
             self._wake(everyone=True)
         self._call("before_batch")
         run.batch = None
@@ -125,7 +127,9 @@ class Recorder(Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         run = self.run
-        if run.watching:
+        if self.on_train_batch_start is None:
+            run.batches, run.batch_idx, run.probing = run.batches + 1, batch_idx, False
+        elif run.watching:
             self._review("after_step")
         self._call("after_batch", outputs, batch)
         self._unjudged = True
@@ -133,6 +137,9 @@ class Recorder(Callback):
             self.together()
         if self._marked:
             self._wake(everyone=False)
+        # Lightning's call of a hook costs a tiny model 1% of its step, so that before the next is made only if needed.
+        is_marked_next = not (run.batches & (run.batches + 1) and (run.batches + 1) % WINDOW)
+        self.on_train_batch_start = self._before_batch if is_marked_next or self._needs_start else None
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self.run.release()
@@ -246,10 +253,12 @@ class Recorder(Callback):
 
     def _wake(self, *, everyone: bool) -> None:
         """Choose who hears of the next steps. On a tiny model even a hook that returns at once can be measured."""
+        resting = [] if everyone else [each for each in self.observers if each.is_resting(self.run)]
         self._awake = self._listeners | {
-            hook: [each for each in self._listeners[hook] if everyone or not each.is_resting(self.run)]
+            hook: [each for each in self._listeners[hook] if each not in resting or hook in each.restless]
             for hook in _STEP_HOOKS
         }
+        self._marked, self._needs_start = everyone, any(self._awake[hook] for hook in _STEP_HOOKS[:2])
         is_wanted = self._awake["before_optimizer_step"] or self.run.capture
         self.on_before_optimizer_step = self._before_optimizer_step if is_wanted else None
 

@@ -1,6 +1,7 @@
 """What a model scores by ignoring its input, from the first few batches."""
 
 import math
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ class ChanceEstimate:
         self.spreads: list[float] = []
         self.meaning = ""
         self.skills: list[float] = []
+        self._estimate: Chance | None = None
 
     def add(self, task: Task) -> None:
         if not task.whole or (chance := task.chance()) is None:
@@ -37,19 +39,20 @@ class ChanceEstimate:
             is_squared = task.loss == "mse_loss"
             self.spreads.append(chance * (rows / (rows - 1)) ** (1 if is_squared else 0.5))
             self.meaning = "the variance of the targets" if is_squared else "the loss of the best constant"
+        self._estimate = self._estimated()
         self.skills.append(_skill(task.excerpt()))
 
     def levels(self) -> list[Chance]:
         """The exact level first. An estimated one is left out while the model is seen to use its input."""
         exact = [Chance(math.log(self.classes), 0.0, f"chance for {self.classes} classes")] if self.classes else []
-        uses_input = bool(self.skills) and (np.mean(self.skills[-FEWEST:]) > SKILL or self.skills[-1] > PLAIN_SKILL)
-        estimated = None if uses_input else self._estimated()
+        uses_input = bool(self.skills) and (fmean(self.skills[-FEWEST:]) > SKILL or self.skills[-1] > PLAIN_SKILL)
+        estimated = None if uses_input else self._estimate
         is_distinct = estimated and not (exact and estimated.value > (1 - SKILL) * exact[0].value)
         return [*exact, estimated] if estimated and is_distinct else exact
 
     def rough(self) -> float | None:
         """What the best constant scores, however uncertain."""
-        return estimated.value if (estimated := self._estimated()) else None
+        return self._estimate.value if self._estimate else None
 
     def is_near(self, loss: float) -> bool:
         return bool((rough := self.rough()) and abs(loss / rough - 1) < NEAR)

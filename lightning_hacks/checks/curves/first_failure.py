@@ -46,7 +46,7 @@ class FailureTrace:
         for name, (numbers, steps, losses, *_) in windows.items():
             if not (finite := np.isfinite(losses)).all():
                 found[name, int(steps[finite.argmin()])] = self._origin(int(numbers[finite.argmin()]))
-        self.copies, self.recorded = {}, {}
+        self.copies, self.recorded = dict([*self.copies.items()][-1:]), {}  # the last is for the step to come
         return found
 
     def _origin(self, number: int) -> Origin:

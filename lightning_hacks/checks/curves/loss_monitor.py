@@ -46,6 +46,7 @@ class LossMonitor(Observer):
     """
 
     rules = RULES
+    restless = ("after_batch",)
     follows = tuple(rule for rule in RULES if rule not in RECHECKED)
 
     def __init__(
@@ -93,11 +94,7 @@ class LossMonitor(Observer):
             run.report(filter(None, (schedule.misfit(*each) for each in plan.schedule_lengths(trainer))))
 
     def before_batch(self, run: Run) -> None:
-        self._trace.copies[run.batches] = self._trace.copy()
-        optimizers = run.trainer.strategy.optimizers
-        self._reads_logged = self.losses or len(optimizers) > 1
-        rate = optimizers[0].param_groups[0].get("lr") if optimizers else None
-        self._rate = rate if type(rate) is float else plan.kept_rate(rate)
+        self._note_start(run, run.batches)
         if run.probing and (run.batches <= STUDIED or self._is_near_chance()):
             run.watch(self)
 
@@ -106,15 +103,17 @@ class LossMonitor(Observer):
             self._study(run)
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
-        loss = outputs.get("loss") if outputs else None
+        loss, names = outputs.get("loss") if outputs else None, None
         if self._reads_logged or (loss is None and not run.module.automatic_optimization):
             names = self._logged.followed(run.trainer)
             for name, value in self._logged.fresh(run.trainer, names):
                 self._keep(run, name, value, 1)
-            if names:
-                return
-        if loss is not None:  # Lightning has divided it by the number of batches that make a step
+        if loss is not None and not names:  # Lightning has divided it by the number of batches that make a step
             self._keep(run, RETURNED, loss, run.trainer.accumulate_grad_batches)
+        self._note_start(run, run.batches + 1)
+
+    def is_resting(self, run: Run) -> bool:
+        return True
 
     def close_window(self, run: Run) -> None:
         rows, self._rows = self._rows, defaultdict(list)
@@ -191,6 +190,14 @@ class LossMonitor(Observer):
                 logged = logged_names(run.trainer)
                 listing = f" training_step logs: {', '.join(logged) or 'nothing'}."
                 raise UsageError(unknown("loss", name, logged) + listing)
+
+    def _note_start(self, run: Run, batch: int) -> None:
+        """The weight and the learning rate that a batch starts with. Schedulers step before the last one's end."""
+        self._trace.copies[batch] = self._trace.copy()
+        optimizers = run.trainer.strategy.optimizers
+        self._reads_logged = self.losses or len(optimizers) > 1
+        rate = optimizers[0].param_groups[0].get("lr") if optimizers else None
+        self._rate = rate if type(rate) is float else plan.kept_rate(rate)
 
     def _keep(self, run: Run, name: str, loss: Tensor, factor: int) -> None:
         loss = loss.mean() if loss.ndim else loss

@@ -26,6 +26,7 @@ class BatchInspector(Observer):
     """
 
     rules = (*RULES, INPUT_NON_FINITE)
+    restless = ("after_batch",)
 
     def reset(self) -> None:
         self._tables: dict[str, list[Row]] = {}
@@ -53,6 +54,9 @@ class BatchInspector(Observer):
         self._train.add(batch, run.batch_idx, run.batches)  # cheaper to read than the step
         if type(outputs) is dict:
             self._losses.append(outputs.get("loss"))
+
+    def is_resting(self, run: Run) -> bool:
+        return True
 
     def close_window(self, run: Run) -> None:
         losses, made, self._losses, self._made_by_step = self._losses, self._made_by_step, [], []

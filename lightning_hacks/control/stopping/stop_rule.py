@@ -125,7 +125,7 @@ class StopRule:
         if np.dot(WEIGHTS, self.evidence) > self.threshold:
             ahead = "more training is" if self.budget is None else f"the remaining {left} checks are"
             stalled = _stalled(losses, tolerance) * self._stride
-            lately = f"gained no more than {tolerance:.2g} in its last {stalled} checks"
+            lately = f"improved by no more than {tolerance:.2g} in its last {stalled} checks"
             self.reason = f"{lately}, and {ahead} unlikely to do better"
 
 
