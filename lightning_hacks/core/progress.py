@@ -20,7 +20,7 @@ def describe(run: Mapping[str, Any]) -> str:
         return f"{words}, with no training"
     planned = (run.get("plan") or {}).get("steps")
     words += f" at step {step:,}" + (f" of {planned:,}" if planned and planned > step else "")
-    if (epoch := run.get("epoch")) is None:
+    if (epoch := run.get("epoch")) is None or run["status"] == "stopped":  # a stop closes its epoch, or does not
         return words
     is_over = run["status"] == "finished"
     return words + (f", after {epoch:,} epoch{'s' * (epoch != 1)}" if is_over and epoch else f", in epoch {epoch:,}")

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
@@ -40,6 +40,15 @@ class Record:
         if news:
             self._link_causes()
         return news
+
+    def drop(self, is_ignored: Callable[[Finding], bool]) -> None:
+        """Take out the findings that the user has chosen to ignore since they were made."""
+        if codes := {each.code for each in self.findings if is_ignored(each)}:
+            self.findings = [each for each in self.findings if not is_ignored(each)]
+            codes -= {each.code for each in self.findings}
+            ignored = [Check(code, "skipped", "ignored", voided=True) for code in sorted(codes)]
+            self.checks = [each for each in self.checks if each.code not in codes] + ignored
+            self._link_causes()
 
     @property
     def run(self) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """The two files of one run's report, in a folder that other runs and the user may write to as well."""
 
 import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 
 from lightning_hacks.core import files
+from lightning_hacks.core.record import Record, load_report
 
+MOST_SEARCHED = 32  # reports of one folder that are opened to find a run; more folds than this are rare
 _PAGE_MARK = b"Training report</title>"
 
 
@@ -27,16 +31,25 @@ class ReportFiles:
             if files.exists(self.path(suffix)):
                 files.move(self.path(suffix), self.path(suffix, free))
 
-    def adopt(self) -> None:
-        """Go on with the report that is there."""
-        self._checksum = zlib.crc32(files.read(self.path("json")))
+    def adopt(self, is_wanted: Callable[[Record], bool]) -> Record | None:
+        """Go on with the latest report in the folder that `is_wanted`, if there is one."""
+        for number in self._latest_first()[:MOST_SEARCHED]:
+            with suppress(ValueError, FileNotFoundError):
+                if is_wanted(record := load_report(self.path("json", number))):
+                    self._number, self._checksum = number, zlib.crc32(files.read(self.path("json", number)))
+                    return record
+        return None
 
     def write_json(self, content: str) -> None:
-        if files.exists(self.path("json")) and not self._is_mine(self._number):
-            free = self._first_free()
-            self._number = next((number for number in range(free - 1, 0, -1) if self._is_mine(number)), free)
+        """To this run's file, wherever that is now. With none, to the first name if it is free, or else a new one."""
+        if self._checksum is None or not self._is_mine(self._number):
+            mine = filter(self._is_mine, self._latest_first() if self._checksum is not None else ())
+            self._number = next(mine, self._first_free() if files.exists(self.path("json", 0)) else 0)
         files.write(self.path("json"), content)
         self._checksum = zlib.crc32(content.encode())
+
+    def _latest_first(self) -> list[int]:
+        return [0, *range(self._first_free() - 1, 0, -1)]
 
     def _is_mine(self, number: int) -> bool:
         return files.is_file(path := self.path("json", number)) and zlib.crc32(files.read(path)) == self._checksum

@@ -12,18 +12,20 @@ SOONEST, LATEST = 128, 4096
 class Carried:
     def __init__(self, record: Record, step: int, followed: Collection[str]) -> None:
         """`followed` holds the codes whose findings an observer ends by itself, from its saved state."""
-        self._record, self._step = record, step
+        self._step = step
         self._judged: set[str] = set()
         for finding in record.findings:
             finding.carried = finding.resolved_at is None and finding.code not in followed
 
-    def review(self, verdicts: Iterable[Verdict], batches: int, *, is_final: bool) -> Iterator[Resolution]:
+    def review(
+        self, record: Record, verdicts: Iterable[Verdict], batches: int, *, is_final: bool
+    ) -> Iterator[Resolution]:
         """After the record has taken in `verdicts`: end the findings whose checks have had their turn."""
-        waiting = [each for each in self._record.findings if each.carried]
+        waiting = [each for each in record.findings if each.carried]
         for verdict in verdicts if waiting else ():
             if isinstance(verdict, Finding) or (isinstance(verdict, Check) and verdict.status == "passed"):
                 self._judged.add(verdict.code)
-        voided = {each.code for each in self._record.checks if each.voided} if waiting else set()
+        voided = {each.code for each in record.checks if each.voided} if waiting else set()
         ended = [
             each
             for each in waiting

@@ -1,13 +1,13 @@
 """Which folder a run's report goes to, and whether a report that is there already is this run's."""
 
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
 from lightning_hacks.core import files
 from lightning_hacks.core.record import Record, load_report
+from lightning_hacks.core.report_files import ReportFiles
 from lightning_hacks.engine import run_facts
 from lightning_hacks.engine.run import Run
 from lightning_hacks.render import loggers
@@ -32,15 +32,23 @@ class Location:
         earlier = _report_in(self.saved_folder) if os.path.dirname(self.saved_folder) == root else None
         return self.saved_folder if earlier and earlier.run.get("id") == self.saved_id else self._numbered(root)[-1]
 
-    def for_evaluation(self, run: Run) -> tuple[str, Record | None]:
-        """With the report in that folder, if it is of the fit that made this model."""
-        given = self._given(run)
+    def for_evaluation(self, run: Run) -> tuple[ReportFiles, Record | None]:
+        """With the report of the fit that made this model, if that is in the folder and has ended."""
+        given, weights = self._given(run), run_facts.fingerprint(run)
         *taken, free = self._numbered(_root(run)) if given is None else (given, given)
-        if taken and (found := _report_in(taken[-1])) and found.run.get("step") is not None:
-            is_child = self.is_spawned and found.run["id"].startswith(self.name)
-            if is_child or found.run["id"] == self.saved_id or found.run.get("weights") == run_facts.fingerprint(run):
-                return taken[-1], found
-        return free, None
+
+        def is_its_fit(found: Record) -> bool:
+            facts = found.run
+            if facts.get("step") is None or facts["status"] == "running":
+                return False
+            if self.saved_id:
+                return facts["id"] == self.saved_id
+            return facts.get("weights") == weights or (self.is_spawned and facts["id"].startswith(self.name))
+
+        for report in map(ReportFiles, taken[-1:]):
+            if found := report.adopt(is_its_fit):
+                return report, found
+        return ReportFiles(free), None
 
     def _given(self, run: Run) -> str | None:
         logged = None if self.dirpath else loggers.run_folder(run.trainer)
@@ -56,9 +64,9 @@ class Location:
         return folders
 
 
-def address_file(name: str) -> str:
-    """Where a spawned process tells its parent of the report."""
-    return files.join(tempfile.gettempdir(), f"lightning-hacks-{name}")
+def is_live(folder: str) -> bool:
+    """Whether a run is still writing the report there."""
+    return bool((found := _report_in(folder)) and found.run.get("status") == "running")
 
 
 def _root(run: Run) -> str:

@@ -5,11 +5,10 @@ import time
 from secrets import token_hex
 from typing import Any
 
-from lightning_hacks.core import files
 from lightning_hacks.core.findings import names_unknown_arguments
-from lightning_hacks.core.record import Record, load_report
+from lightning_hacks.core.record import Record
+from lightning_hacks.engine import handover
 from lightning_hacks.engine.hooks import Hooks
-from lightning_hacks.engine.location import address_file
 from lightning_hacks.engine.recorder import Recorder
 
 
@@ -30,12 +29,12 @@ class Observer(Hooks):
     @property
     def report(self) -> Record:
         """What has been found in the run that this callback is part of, as `load_report` would give it."""
-        if files.is_file(address := address_file(self.run_name)):
-            self.record = load_report(files.read(address).decode())
-            os.remove(address)
+        self.record = handover.take(self.run_name) or self.record
         if self.record is None:
             raise AttributeError(f"{type(self).__name__} has no report yet: give it to a Trainer, and call fit.")
         return Record.from_dict(self.record.to_dict())
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "predict" and trainer.is_global_zero:
+            handover.discard(self.run_name)
         Recorder.of(trainer).enlist(self)

@@ -74,6 +74,16 @@ def spent(trainer: Any) -> Amounts:
     }
 
 
+def is_spent(trainer: Any) -> bool:
+    """Whether a fit that has just loaded its checkpoint has no batch left to train on."""
+    loop, limit = trainer.fit_loop, limits(trainer)
+    is_closing = (
+        loop.epoch_loop.batch_progress.is_last_batch and loop.epoch_progress.current.started > trainer.current_epoch
+    )
+    done = {"epochs": trainer.current_epoch + is_closing, "steps": trainer.global_step}
+    return any(done[unit] >= limit[unit] for unit in done.keys() & limit.keys())
+
+
 def left_over_spent(limits: Amounts, spent: Amounts, origin: Amounts | None = None) -> float:
     """The training still allowed, as a multiple of that done since `origin`. Infinite when no limit applies."""
     done = {unit: spent[unit] - (origin[unit] if origin else 0) for unit in limits}

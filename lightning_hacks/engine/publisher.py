@@ -6,12 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_hacks.core import files
 from lightning_hacks.core.findings import Finding
 from lightning_hacks.core.record import Record
 from lightning_hacks.core.report_files import ReportFiles, write_page
-from lightning_hacks.engine import distributed, run_facts
-from lightning_hacks.engine.location import Location, address_file
+from lightning_hacks.engine import distributed, handover, plan, run_facts
+from lightning_hacks.engine.location import Location, is_live
 from lightning_hacks.engine.run import STRICT, Run
 from lightning_hacks.render import loggers, terminal
 
@@ -26,7 +25,7 @@ class Publisher:
         self.run = run
         self.is_open = False
         self.location = Location()
-        self._fitting = self._complained = self._uploads_page = False
+        self._fitting = self._is_resumed = self._complained = self._uploads_page = False
         self._files: ReportFiles | None = None
         self._written_at, self._write_took = -math.inf, 0.0
         self._has_validated = False
@@ -55,22 +54,32 @@ class Publisher:
     def open(self) -> None:
         """Settle the folder. All ranks call this, and end with rank 0's folder and record."""
         run, self.is_open = self.run, True
-        if not run.folder:
+        self._is_resumed = self._fitting and bool(run.trainer.ckpt_path or self.has_trained)
+        self._fitting &= not (self._is_resumed and plan.is_spent(run.trainer))  # as when a finished job is requeued
+        if is_new := not run.folder:
             if run.trainer.is_global_zero:
                 self._safely(self._claim_folder)
             run.folder, run.record = distributed.exchange((run.folder, run.record), run.trainer.strategy.root_device)[0]
-        if self._fitting:
+        if run.record.run.pop("failed_evaluation", False) or self._speaks_for_run():
             run.record.sections.pop("crash", None)
         if self._speaks_for_run():
             run.record.sections["run"] = run.record.run | {"status": "running"}
-            self._safely(lambda: run.record.run.update(run_facts.setup(run)))
+            self._safely(lambda: run.record.run.update(run_facts.setup(run), **run_facts.stamp()))
+            if is_new and (report := self._files):  # so that no other run takes the name
+                self._safely(lambda: report.write_json(run.record.to_json()))
+
+    @property
+    def has_trained(self) -> bool:
+        return self.run.record.run.get("step") is not None
 
     def begin(self) -> None:
         """Training starts. A resumed run's loggers are new, so they hear again of what is still open."""
         run = self.run
-        run.record.run.update(run_facts.planned(run), resumed_at=run.step or None)
+        if self._fitting:
+            resumed_at = run.step if self._is_resumed else None
+            run.record.run.update(run_facts.planned(run, 0 if self._is_resumed else run.step), resumed_at=resumed_at)
         still_open = [each for each in run.record.findings if each.resolved_at is None]
-        if still_open and run.step and run.trainer.is_global_zero:
+        if still_open and self._is_resumed and run.trainer.is_global_zero:
             self._safely(loggers.log_findings, run.trainer, still_open, run.step)
 
     def update(self, news: list[Finding], describe: Callable[[], None], *, validated: bool = False) -> None:
@@ -93,6 +102,8 @@ class Publisher:
         run, self.is_open = self.run, False
         if self._speaks_for_run():
             run.record.run["status"] = run_facts.ending(run, error)
+        elif error is not None:
+            run.record.run["failed_evaluation"] = True
         if self._fitting:
             run.record.run.update(run_facts.position(run))
         if run.trainer.is_global_zero:
@@ -104,26 +115,24 @@ class Publisher:
             self._safely(loggers.log_summary, run.trainer, run.record, run.step)
             self._safely(terminal.show_summary, run.record, page)
 
-    def leave_address(self, observers: Sequence[Any]) -> None:
-        """Lightning hands no callback state back from a spawned process, so its parent is told through a file."""
-        for observer in observers:
-            if self._files and observer in self.run.trainer.callbacks:
-                self._safely(files.write, address_file(observer.run_name), self._files.path("json"))
+    def hand_over(self, observers: Sequence[Any]) -> None:
+        run = self.run
+        for observer in observers if run.trainer.is_global_zero and run.record.run else ():
+            if observer in run.trainer.callbacks:
+                self._safely(handover.leave, observer.run_name, run.folder, run.record)
 
     def _speaks_for_run(self) -> bool:
         """A test after a fit leaves the fit's status as it is."""
-        return self._fitting or self.run.record.run.get("step") is None
+        return self._fitting or not self.has_trained
 
     def _claim_folder(self) -> None:
         """A fit moves another report aside. A later `validate` or `test` takes up that fit's and adds to it."""
         run, location = self.run, self.location
-        run.folder, own = (location.for_fit(run), None) if self._fitting else location.for_evaluation(run)
-        self._files, run.record = ReportFiles(run.folder), own or run.record
+        report, own = (ReportFiles(location.for_fit(run)), None) if self._fitting else location.for_evaluation(run)
+        self._files, run.folder, run.record = report, report.folder, own or run.record
         run.record.sections["run"] = run_facts.identity(run, location.name) | run.record.run
-        if own:
-            self._files.adopt()
-        else:
-            self._files.claim()
+        if self._fitting or not (own or is_live(run.folder)):
+            report.claim()
 
     def _write(self, describe: Callable[[], None]) -> str | None:
         """Returns where the page is, if it could be written."""

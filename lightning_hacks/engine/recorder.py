@@ -41,7 +41,8 @@ class Recorder(Callback):
         self._fetches: dict[str, bool] = {}
         self._validated_at = 0
         self._carried: Carried | None = None
-        self._module_id: int | None = None
+        self._stages: dict[str, int] = {}
+        """The calls of the Trainer that belong to this run, each with the id of its module."""
 
     @classmethod
     def of(cls, trainer: Any) -> "Recorder":
@@ -65,17 +66,21 @@ class Recorder(Callback):
             self.publisher.start_afresh()
             for observer in self.observers:
                 observer.reset()
-        self._module_id = id(pl_module) if stage == "fit" or self._module_id is None else self._module_id
+            self._stages.clear()
+        if stage != "predict" and (stage == "fit" or not self.publisher.has_trained):
+            self._stages[stage] = id(pl_module)
         self.publisher.prepare(self.observers, fitting=stage == "fit")
         self.run.alone = False
         compat.wrap_spawned_stage(trainer, self._run_spawned)
 
     def _is_another_run(self, trainer: Any, module: Any, stage: str) -> bool:
-        """A fit goes on with the report only after a validation of its model, or as more epochs of the same fit."""
-        if stage != "fit" or self._module_id is None:
+        """A run is one model's fit, with more epochs if it is asked for them, and the evaluations around that."""
+        if stage == "predict" or (stage != "fit" and self.publisher.has_trained):
             return False
-        has_trained = self.run.record.run.get("step") is not None
-        return id(module) != self._module_id or (has_trained and not trainer.current_epoch)
+        goes_on = stage == "fit" and (trainer.current_epoch or not self.publisher.has_trained)
+        return any(each != id(module) for each in self._stages.values()) or (
+            not goes_on and (stage in self._stages or self.publisher.has_trained)
+        )
 
     def _run_spawned(self, run_stage: Callable[[], Any]) -> Any:
         """Under `ddp_spawn`, Lightning calls `on_exception` in the parent alone, which has no record."""
@@ -86,7 +91,7 @@ class Recorder(Callback):
             self.on_exception(self.run.trainer, self.run.module, error)
             raise
         finally:
-            self.publisher.leave_address(self.observers)
+            self.publisher.hand_over(self.observers)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self._open()
@@ -98,8 +103,6 @@ class Recorder(Callback):
         vars(self.run).pop("planned_steps", None)
         # Lightning calls no hook for a checkpoint of weights alone, so those moments have to be foreseen.
         self._silent_savers = [cb for cb in trainer.checkpoint_callbacks if getattr(cb, "save_weights_only", False)]
-        followed = {rule.code for each in self.observers for rule in each.follows}
-        self._carried = Carried(self.run.record, self.run.step, followed) if self.run.step else None
         self.publisher.begin()
         self.together("begin")
 
@@ -188,6 +191,10 @@ class Recorder(Callback):
     on_test_batch_end = on_validation_batch_end
     on_test_end = on_validation_end
 
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        """A fit with no training left, and no sanity check, reaches no earlier hook."""
+        self._open()
+
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """The progress bar has finished by now, so the summary comes last."""
         if self.publisher.is_open:
@@ -232,6 +239,10 @@ class Recorder(Callback):
             steps = {stage: getattr(self.run.module, name, None) for stage, name in STEPS.items()}
             self._fetches = {stage: callable(step) and fetches_batches(step) for stage, step in steps.items()}
             self._wake(everyone=True)
+            if self.run.trainer.state.fn == "fit":
+                self.run.record.drop(lambda finding: self._screened(finding) is not finding)
+                followed = {rule.code for each in self.observers for rule in each.follows}
+                self._carried = Carried(self.run.record, self.run.step, followed) if self.run.step else None
             self.publisher.open()
             for observer in self.observers:
                 observer.record = self.run.record
@@ -302,8 +313,8 @@ class Recorder(Callback):
         run.place = None
         verdicts = [*map(self._screened, self._shared_verdicts())]
         news = run.record.add(verdicts)
-        if self._carried:
-            run.record.add([*self._carried.review(verdicts, run.batches, is_final="finish" in hooks)])
+        if self._carried and run.batches:
+            run.record.add([*self._carried.review(run.record, verdicts, run.batches, is_final="finish" in hooks)])
         self.publisher.update(news, lambda: self._call("describe"), validated="after_eval" in hooks)
         if news and not run.alone:
             for observer in self._listeners["act"]:

@@ -10,8 +10,10 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_hacks import Hacks, load_report
 from lightning_hacks.cli import main
+from lightning_hacks.core.report_files import ReportFiles
 from tests.engine.test_recorder import Planted, short_fit
-from tests.helpers import Classifier, loaders, loads_state_for_tests, make_trainer
+from tests.helpers import Classifier, digits, loaders, loads_state_for_tests, make_trainer, status
+from tests.watch.twice import in_children
 
 
 def subjects(folder="."):
@@ -155,3 +157,71 @@ def test_a_search_for_the_learning_rate_in_mid_run_does_not_end_the_report():
 
     short_fit(Planted("out"), Finder(num_training_steps=5, update_attr=False), max_epochs=3)
     assert subjects() == {"out/report.json": ["net.1.weight"]} and load_report("out").run["status"] == "finished"
+
+
+def test_a_run_that_writes_before_the_newcomers_first_step_does_not_take_its_name():
+    old, new = ReportFiles("out"), ReportFiles("out")
+    old.write_json("old")
+    new.claim()
+    old.write_json("old, later")
+    new.write_json("new")
+    assert contents("out") == {Path("out/report-1.json"): b"old, later", Path("out/report.json"): b"new"}
+
+
+def test_a_test_of_a_live_runs_checkpoint_leaves_its_report_alone():
+    class Sidecar(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch:
+                trainer.save_checkpoint("live.ckpt")
+                make_trainer(Hacks("out")).test(Classifier(), loaders()[1], ckpt_path="live.ckpt", verbose=False)
+
+    short_fit(Planted("out"), Sidecar(), max_epochs=2)
+    assert subjects() == {"out/report.json": ["net.1.weight"], "out/report-1.json": []}
+    assert load_report("out").run["status"] == "finished"
+
+
+@loads_state_for_tests
+def test_folds_that_are_tested_afterwards_each_find_their_fit():
+    for fold in "ab":
+        short_fit(Planted("out", subject=fold)).save_checkpoint(f"{fold}.ckpt")
+    for fold in "ab":
+        make_trainer(Hacks("out")).test(Classifier(), loaders()[1], ckpt_path=f"{fold}.ckpt", verbose=False)
+    assert subjects() == {"out/report-1.json": ["a"], "out/report.json": ["b"]}
+    assert all(status(load_report(path), "input-range") == "passed" for path in subjects())
+
+
+@pytest.mark.parametrize("scales", [(1, 255), (255, 1)])
+def test_each_validation_of_a_trainer_that_has_not_trained_is_a_run(scales):
+    (x, y), module, trainer = digits(), Classifier(), make_trainer(hacks := Hacks("out"))
+    for scale in scales:
+        trainer.validate(module, loaders(x * scale, y)[1], verbose=False)
+        assert status(hacks.report, "input-range") == ("passed" if scale == 1 else "fired")
+    assert len(subjects()) == 2
+
+
+@pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.parametrize("at_epoch_end", [True, False])
+def test_a_finished_run_that_is_resumed_keeps_its_report(validates, at_epoch_end):
+    saver = ModelCheckpoint(".", "end", save_on_train_epoch_end=at_epoch_end or not validates)
+    options = {"limit_val_batches": int(validates), "max_epochs": 2}
+    short_fit(Hacks("out"), Planted(), saver, enable_checkpointing=True, **options)
+    before = load_report("out")
+    short_fit(hacks := Hacks("out"), ckpt_path="end.ckpt", **options)
+    assert list(subjects()) == ["out/report.json"]
+    assert hacks.report.findings == before.findings and hacks.report.sections["layers"] == before.sections["layers"]
+    assert hacks.report.run["step"] == 12 and hacks.report.sections["samples"]
+
+
+@pytest.mark.timeout(120)
+def test_each_forked_trial_has_its_own_report_attribute():
+    def job():
+        trials = [Planted(folder, subject=str(n)) for n, folder in enumerate(["out", "out", "memory://gone"])]
+        for each in trials:
+            short_fit(each, strategy="ddp_fork", devices=1)
+        seen = [each.report.findings[0].subject for each in trials]
+        short_fit(trials[0], strategy="ddp_fork", devices=1)
+        trials[0].subject = "alone"
+        short_fit(trials[0])
+        return [*seen, trials[0].report.findings[0].subject]
+
+    assert in_children([job], 100) == [["0", "1", "2", "alone"]]

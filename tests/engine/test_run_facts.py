@@ -183,3 +183,30 @@ def test_no_value_of_the_data_reaches_a_checkpoint():
     assert not values.search(str(torch.load("a.ckpt")["callbacks"]))
     failed = Record(checks=[broken.skipped("the check failed: KeyError: 'Ada Lovelace'")]).shareable()
     assert failed.checks[0].reason == "the check failed: KeyError"
+
+
+def test_a_finding_that_is_ignored_from_the_resume_on_is_gone():
+    fit(*FAULTS["input-range"](), Hacks()).save_checkpoint("a.ckpt")
+    fit(*FAULTS["input-range"](), Hacks("out", ignore="input-range"), ckpt_path="a.ckpt", max_epochs=2)
+    report = load_report("out")
+    assert "input-range" not in {each.code for each in report.findings} | {each.caused_by for each in report.findings}
+
+
+def test_a_later_fold_is_no_resume_and_has_its_own_plan():
+    stopper = InSecondEpoch(lambda trainer: setattr(trainer, "should_stop", True))
+    trainer = make_trainer(Hacks("out"), stopper, max_epochs=2, limit_train_batches=6)
+    for _ in range(2):
+        trainer.should_stop = False
+        trainer.fit_loop.epoch_progress.reset()
+        trainer.fit(Classifier(), *loaders())
+    expected = {"status": "stopped", "step": 18, "resumed_at": None, "plan": {"steps": 21, "epochs": 2}}
+    assert load_report("out").run.items() >= expected.items()
+
+
+def test_a_failed_test_is_forgotten_once_it_has_worked():
+    trainer = short_fit(Hacks("out"))
+    with pytest.raises(RuntimeError):
+        trainer.test(trainer.lightning_module, loaders(torch.ones(10, 3), torch.ones(10))[1], verbose=False)
+    assert "crash" in load_report("out").sections and load_report("out").run["status"] == "finished"
+    trainer.test(trainer.lightning_module, loaders()[1], verbose=False)
+    assert "crash" not in load_report("out").sections
