@@ -39,7 +39,7 @@ class Recorder(Callback):
         self._training = self._unjudged = self._marked = self._needs_start = False
         self._silent_savers: list[Any] = []
         self._fetches: dict[str, bool] = {}
-        self._validated_at = 0
+        self._validated_at = self._last_plain = 0
         self._carried: Carried | None = None
         self._stages: dict[str, int] = {}
         """The calls of the Trainer that belong to this run, each with the id of its module."""
@@ -129,20 +129,31 @@ class Recorder(Callback):
             self._call("before_optimizer_step", optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        run = self.run
-        if self.on_train_batch_start is None:
-            run.batches, run.batch_idx, run.probing = run.batches + 1, batch_idx, False
+        run, is_plain = self.run, self.on_train_batch_start is None
+        if is_plain:
+            run.batches, run.batch_idx = run.batches + 1, batch_idx
         elif run.watching:
             self._review("after_step")
-        self._call("after_batch", outputs, batch)
+        for observer in self._awake["after_batch"]:  # `_call`, without its lookup by name
+            try:
+                observer.after_batch(run, outputs, batch)
+            except Exception as error:
+                self._absorb(error, observer, "after_batch")
         self._unjudged = True
+        if not is_plain or run.batches == self._last_plain or self._silent_savers:
+            self._end_marked_batch(trainer)
+
+    def _end_marked_batch(self, trainer: Any) -> None:
+        run = self.run
         if run.probing or not run.batches % WINDOW or (self._silent_savers and self._saves_now(trainer)):
             self.together()
         if self._marked:
             self._wake(everyone=False)
-        # Lightning's call of a hook costs a tiny model 1% of its step, so that before the next is made only if needed.
-        is_marked_next = not (run.batches & (run.batches + 1) and (run.batches + 1) % WINDOW)
-        self.on_train_batch_start = self._before_batch if is_marked_next or self._needs_start else None
+        # Lightning's call of a hook costs a tiny model 1% of its step, so that before a batch is made only if needed.
+        self._last_plain = min(1 << run.batches.bit_length(), (run.batches // WINDOW + 1) * WINDOW) - 1
+        is_needed = self._needs_start or run.batches == self._last_plain
+        self.on_train_batch_start = self._before_batch if is_needed else None
+        run.probing = False
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self.run.release()

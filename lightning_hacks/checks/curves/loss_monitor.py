@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from lightning_hacks.checks.curves import first_failure
 from lightning_hacks.checks.curves.chance import ChanceEstimate
@@ -24,7 +23,7 @@ from lightning_hacks.engine import plan
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.run import Run
 from lightning_hacks.watch import shards
-from lightning_hacks.watch.compat import logged_by_loop
+from lightning_hacks.watch.compat import logged_by_loop, logging_step
 
 STUDIED = 64  # the last batch that is recorded to learn the task, unless the loss lingers near chance
 RECHECKED = (values.NEGATIVE_LOSS, schedule.SCHEDULE)  # the curve does not show that these ended
@@ -103,13 +102,15 @@ class LossMonitor(Observer):
             self._study(run)
 
     def after_batch(self, run: Run, outputs: Any, batch: Any) -> None:
-        loss, names = outputs.get("loss") if outputs else None, None
-        if self._reads_logged or (loss is None and not run.module.automatic_optimization):
-            names = self._logged.followed(run.trainer)
-            for name, value in self._logged.fresh(run.trainer, names):
-                self._keep(run, name, value, 1)
-        if loss is not None and not names:  # Lightning has divided it by the number of batches that make a step
-            self._keep(run, RETURNED, loss, run.trainer.accumulate_grad_batches)
+        trainer, loss = run.trainer, outputs.get("loss") if outputs else None
+        # Lightning has divided a returned loss by the number of batches that make a step.
+        losses: Any = () if loss is None else ((RETURNED, loss, trainer.accumulate_grad_batches),)
+        is_logged = self._reads_logged or (loss is None and not run.module.automatic_optimization)
+        if is_logged and (names := self._logged.followed(trainer)):
+            losses = [(name, value, 1) for name, value in self._logged.fresh(trainer, names)]
+        for name, value, factor in losses:
+            value = value.mean() if value.ndim else value
+            self._rows[name].append((run.batches, logging_step(trainer), value, self._rate, run.batch_idx, factor))
         self._note_start(run, run.batches + 1)
 
     def is_resting(self, run: Run) -> bool:
@@ -198,10 +199,6 @@ class LossMonitor(Observer):
         self._reads_logged = self.losses or len(optimizers) > 1
         rate = optimizers[0].param_groups[0].get("lr") if optimizers else None
         self._rate = rate if type(rate) is float else plan.kept_rate(rate)
-
-    def _keep(self, run: Run, name: str, loss: Tensor, factor: int) -> None:
-        loss = loss.mean() if loss.ndim else loss
-        self._rows[name].append((run.batches, run.step, loss, self._rate, run.batch_idx, factor))
 
     def _study(self, run: Run) -> None:
         """Learn from a recording which losses are minimised, and what they would be by chance."""
