@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_hacks import Hacks
+from lightning_hacks.core import coverage
 from tests.helpers import alarms, digits, fit, loaders, record_of
 
 MANUAL = " ".join(dict.fromkeys(line for text in topics.values() for line in text.splitlines()))  # real English
@@ -207,6 +208,7 @@ def test_a_healthy_run_is_silent_and_mostly_checked(program, fault):
     record = watched(program, fault)
     assert not alarms(record)
     assert sum(check.status == "skipped" for check in record.checks) < len(record.checks) / 2
+    print(f"{program.__name__} missed {[check.code for check in coverage.missed(record)]}")
 
 
 @pytest.mark.parametrize(("program", "fault"), list(cases(faults=True)))

@@ -18,11 +18,11 @@ def describe(run: Mapping[str, Any]) -> str:
     words = f"{run.get('name') or 'run'}: {_WORDS.get(run['status'], run['status'])}"
     if (step := run.get("step")) is None:
         return f"{words}, with no training"
-    planned = (run.get("plan") or {}).get("steps")
+    is_over = run["status"] == "finished"
+    planned = None if is_over else (run.get("plan") or {}).get("steps")
     words += f" at step {step:,}" + (f" of {planned:,}" if planned and planned > step else "")
     if (epoch := run.get("epoch")) is None or run["status"] == "stopped":  # a stop closes its epoch, or does not
         return words
-    is_over = run["status"] == "finished"
     return words + (f", after {epoch:,} epoch{'s' * (epoch != 1)}" if is_over and epoch else f", in epoch {epoch:,}")
 
 
