@@ -208,7 +208,7 @@ def test_a_healthy_run_is_silent_and_mostly_checked(program, fault):
     record = watched(program, fault)
     assert not alarms(record)
     assert sum(check.status == "skipped" for check in record.checks) < len(record.checks) / 2
-    print(f"{program.__name__} missed {[check.code for check in coverage.missed(record)]}")
+    assert not coverage.is_thin(record)
 
 
 @pytest.mark.parametrize(("program", "fault"), list(cases(faults=True)))
