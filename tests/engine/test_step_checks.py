@@ -61,8 +61,8 @@ def test_a_check_is_shown_the_real_step(kind):
 
 
 def test_its_finding_is_in_the_terminal_the_file_and_the_page_like_ours(capsys):
-    x, y = digits()
-    data = loaders(x, y * (y == 1), batch_size=8)  # uneven classes, for a finding that this one explains
+    x, y = digits()[0], (torch.arange(1797) % 8 == 0).long()  # uneven classes, for a finding that this one explains
+    data = loaders(x, y, batch_size=8, shuffle=False)
     fit(Classifier(), data, hacks := Hacks("out", checks=[small_batch]), limit_train_batches=5)
     report = hacks.report
     found = finding(report, "small-batch")

@@ -46,7 +46,8 @@ def test_only_a_run_that_came_to_its_end_is_green(status):
     shown = page(Record(checks=PASSED, sections={"run": RUN | {"status": status}}))
     assert (tone(shown) == "good") == ("No problems found" in shown) == (status in ("stopped", "finished"))
     assert ("was killed" in shown) == (status == "running")
-    for part in ("version_3", "step 120 of 940", "2031-05-06 07:08:09 UTC+02:00", "seed 0", "&lt;b&gt;lr 0.003"):
+    assert ("step 120 of 940" in words(shown)) == (status != "finished")
+    for part in ("version_3", "step 120", "2031-05-06 07:08:09 UTC+02:00", "seed 0", "&lt;b&gt;lr 0.003"):
         assert part in words(shown)
 
 
