@@ -13,5 +13,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    import torch  # after OMP_NUM_THREADS is set
+
+    torch.manual_seed(0)
     with mock.patch.dict(os.environ):  # Lightning exports its seed and its ranks
         yield

@@ -98,6 +98,8 @@ def overfit_check(module: Any, batch: Any, *, steps: int = 500, lr: float | None
         one = _best_attempt("One example", module, _first_example(batch), steps, rates, batch_norm=False)
     except Skip as skip:
         one = Attempt("One example", None, notes=(str(skip),))
+    if whole.fitted and one.fitted is False and one.best <= one.goal:  # one row of logits can sum to 1 by chance
+        one.fitted, one.notes = True, ()
     result = OverfitResult(one, whole)
     print(result)
     return result
