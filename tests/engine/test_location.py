@@ -202,6 +202,8 @@ def test_each_validation_of_a_trainer_that_has_not_trained_is_a_run(scales):
 @pytest.mark.parametrize("validates", [True, False])
 @pytest.mark.parametrize("at_epoch_end", [True, False])
 def test_a_finished_run_that_is_resumed_keeps_its_report(validates, at_epoch_end):
+    if validates and not at_epoch_end and L.__version__.startswith("2.4."):
+        pytest.skip("on Lightning 2.4 this counts as a resume, and the full report is kept as report-1")
     saver = ModelCheckpoint(".", "end", save_on_train_epoch_end=at_epoch_end or not validates)
     options = {"limit_val_batches": int(validates), "max_epochs": 2}
     short_fit(Hacks("out"), Planted(), saver, enable_checkpointing=True, **options)
