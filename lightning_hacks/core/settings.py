@@ -46,9 +46,11 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
 def _shown(value: Any, path: tuple[str, ...], depth: int = 0) -> Any:
     """A tensor, a model or a data set is given by its type alone."""
     if isinstance(value, str | PathLike | Enum) or type(value).__name__ == "dtype":
-        text = str(value)[:LONGEST_TEXT]
-        is_secret = any(map(_SECRET.search, path)) or (_MAYBE_SECRET.search(path[-1]) and _OPAQUE.fullmatch(text))
-        return HIDDEN if is_secret else _IN_URL.sub(HIDDEN, text) if "://" in text else text
+        text = str(value)
+        is_secret = any(map(_SECRET.search, path)) or (
+            _MAYBE_SECRET.search(path[-1]) and _OPAQUE.fullmatch(text[:LONGEST_TEXT])
+        )
+        return HIDDEN if is_secret else (_IN_URL.sub(HIDDEN, text) if "://" in text else text)[:LONGEST_TEXT]
     if value is None or isinstance(value, int | float):
         return value
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():

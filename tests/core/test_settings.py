@@ -20,6 +20,7 @@ KEY = "3f9a1c77b2e04d58"
         {"credentials": {"key": KEY}},
         {"passwd": KEY},
         {"db_url": f"postgres://me:{KEY}@host/db"},
+        {"index": f"https://me:{KEY * 20}@host/simple"},
         {"data": f"https://host/file?signature={KEY}"},
     ],
 )
