@@ -14,7 +14,7 @@ from lightning_hacks.checks.layers.layer_monitor import LayerMonitor
 from lightning_hacks.checks.ranks.rank_check import RankCheck
 from lightning_hacks.checks.wiring.model_probe import ModelProbe
 from lightning_hacks.core.catalog import catalog
-from lightning_hacks.core.findings import SEVERITIES, Finding, FindingError, Rule, unknown
+from lightning_hacks.core.findings import SEVERITIES, Finding, Rule, unknown
 from lightning_hacks.engine.observer import Observer
 from lightning_hacks.engine.recorder import Recorder
 from lightning_hacks.engine.run import Run
@@ -87,7 +87,7 @@ class Hacks(Observer):
     def act(self, run: Run, news: list[Finding]) -> None:
         for finding in sorted(news, key=lambda each: each.caused_by is not None):
             if {finding.code, *SEVERITIES[SEVERITIES.index(finding.severity) :]} & set(self.fail_on):
-                raise FindingError(f"{finding.code} at step {finding.measured_at}: {finding.message} {finding.fix}")
+                raise finding.as_error()
 
 
 def _imported(given: Any) -> Any:

@@ -38,6 +38,9 @@ class Finding:
         """The step to show beside its numbers."""
         return self.step if self.updated_at is None else self.updated_at
 
+    def as_error(self) -> "FindingError":
+        return FindingError(f"{self.code} at step {self.measured_at}: {self.message} {self.fix}")
+
 
 @dataclass
 class Check:

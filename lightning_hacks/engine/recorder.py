@@ -134,11 +134,7 @@ class Recorder(Callback):
             run.batches, run.batch_idx = run.batches + 1, batch_idx
         elif run.watching:
             self._review("after_step")
-        for observer in self._awake["after_batch"]:  # `_call`, without its lookup by name
-            try:
-                observer.after_batch(run, outputs, batch)
-            except Exception as error:
-                self._absorb(error, observer, "after_batch")
+        self._call("after_batch", outputs, batch)
         self._unjudged = True
         if not is_plain or run.batches == self._last_plain or self._silent_savers:
             self._end_marked_batch(trainer)

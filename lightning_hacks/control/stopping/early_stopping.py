@@ -18,7 +18,7 @@ from lightning_hacks.control.stopping.state import CheckHistory, FlaggedFindings
 from lightning_hacks.control.stopping.stop_rule import DEFAULT_RISK, StopRule
 from lightning_hacks.core import metric_names
 from lightning_hacks.core.catalog import catalog
-from lightning_hacks.core.findings import Finding, FindingError, unknown
+from lightning_hacks.core.findings import Finding, unknown
 from lightning_hacks.core.record import plain
 from lightning_hacks.engine import distributed, plan
 from lightning_hacks.engine.observer import Observer
@@ -347,7 +347,7 @@ class EarlyStopping(Observer, stock.EarlyStopping, pytorch_lightning.callbacks.E
         best_weights.spare_checkpoints(run.trainer)
         for each in _stoppers(run.trainer):
             each._conclude(run)
-        raise FindingError(f"{finding.code} at step {finding.measured_at}: {finding.message} {finding.fix}")
+        raise finding.as_error()
 
     def _conclude(self, run: Run) -> None:
         if not self._training:
